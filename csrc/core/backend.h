@@ -1,0 +1,22 @@
+// The table through which the operators reach a kind of device.
+#ifndef FUSEDOPS_CORE_BACKEND_H
+#define FUSEDOPS_CORE_BACKEND_H
+
+#include "core/plan.h"
+
+typedef struct {
+  int device;
+  void* stream;
+  void* workspace;  // plan->workspace_bytes of it, uninitialised
+} fo_launch;
+
+typedef struct {
+  bool (*get_limits)(int device, fo_limits* limits, fo_error* error);
+  bool (*run_slices)(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
+                     fo_error* error);
+} fo_backend;
+
+extern const fo_backend fo_cpu_backend;
+extern const fo_backend fo_cuda_backend;  // defined only in a build with CUDA
+
+#endif

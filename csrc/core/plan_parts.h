@@ -1,0 +1,30 @@
+// What the planner's files share.
+#ifndef FUSEDOPS_CORE_PLAN_PARTS_H
+#define FUSEDOPS_CORE_PLAN_PARTS_H
+
+#include "core/plan.h"
+
+typedef struct {
+  const fo_job* job;
+  const fo_limits* limits;
+  const fo_plan_request* request;
+} fo_planner;
+
+static inline int fo_input_count(const fo_job* job) {
+  return job->kernel == FO_SOFTMAX_BACKWARD ? 2 : 1;
+}
+
+static inline int64_t fo_requested_or(int requested, int64_t otherwise) {
+  return requested > 0 ? requested : otherwise;
+}
+
+// plan_access.c: how a thread reads and writes.
+bool fo_is_plain(const fo_job* job);
+bool fo_is_packable(const fo_job* job);
+void fo_plan_row_access(const fo_planner* planner, fo_plan* plan);
+void fo_plan_column_access(const fo_planner* planner, fo_plan* plan);
+
+// plan_teams.c: how many threads and blocks share a unit.
+void fo_plan_teams(const fo_planner* planner, fo_plan* plan);
+
+#endif

@@ -1,0 +1,20 @@
+// Checks on tensors that every operator needs before anything is written.
+#ifndef FUSEDOPS_OPS_CHECKS_H
+#define FUSEDOPS_OPS_CHECKS_H
+
+#include "core/error.h"
+#include "core/tensor.h"
+
+// The tensor has memory that a kernel on `first`'s device can use, of bools or else of floats.
+bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, bool wants_bool,
+                      fo_error* error);
+
+bool fo_check_writable(const fo_tensor* tensor, fo_error* error);
+
+// With `in_place`, the two may also be the very same view.
+bool fo_check_apart(const fo_tensor* written, const fo_tensor* read, bool in_place,
+                    fo_error* error);
+
+bool fo_check_shape(const fo_tensor* tensor, const int64_t* shape, int ndim, fo_error* error);
+
+#endif

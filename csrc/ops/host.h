@@ -1,0 +1,30 @@
+// What the operators need from whoever calls them.
+#ifndef FUSEDOPS_OPS_HOST_H
+#define FUSEDOPS_OPS_HOST_H
+
+#include "core/backend.h"
+
+// For tests and tuning. All zero in normal use.
+typedef struct {
+  fo_plan_request request;
+  const fo_backend* cpu_stand_in;  // takes the CPU's tensors
+  int multiprocessors, max_cluster;
+  bool no_early_launch;
+  fo_plan last_plan;  // written while `records` is set
+  bool records;
+} fo_overrides;
+
+typedef struct fo_host {
+  void* stream;
+  // Device memory that stays valid for work queued on the stream. Null if there is no allocator.
+  void* (*allocate)(struct fo_host* host, size_t bytes);
+  // Bracket the back end's work, which may take long and calls nothing here.
+  void (*suspend)(struct fo_host* host);
+  void (*resume)(struct fo_host* host);
+  fo_overrides* overrides;
+} fo_host;
+
+// Null, with the error set, if this build has none for the device.
+const fo_backend* fo_find_backend(const fo_host* host, fo_device device, fo_error* error);
+
+#endif
