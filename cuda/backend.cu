@@ -1,0 +1,18 @@
+// The CUDA back end's table.
+#include "launch.cuh"
+
+#ifndef __CUDA_ARCH__
+static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
+                       fo_error* error) {
+  switch (job->kernel) {
+    case FO_LOGSUMEXP:
+      return fo_cuda_logsumexp(job, plan, launch, error);
+    case FO_SOFTMAX:
+      return fo_cuda_softmax(job, plan, launch, error);
+    default:
+      return fo_cuda_softmax_backward(job, plan, launch, error);
+  }
+}
+
+const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices};
+#endif

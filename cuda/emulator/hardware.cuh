@@ -1,0 +1,123 @@
+// The names of ../hardware.cuh for a host compiler, so that tests run the kernels with no GPU.
+// It checks their logic, alignment and barriers. It says nothing of speed or the memory model.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+
+#include "launch.cuh"
+
+extern "C" {
+#include "cpu/convert.h"
+}
+
+#define FO_DEVICE inline
+#define FO_KERNEL(resident_blocks)
+#define FO_PARAMS(type) const type&
+#define FO_UNROLL
+#define FO_NO_UNROLL
+
+namespace fo {
+
+using std::exp, std::fma, std::fmax, std::fmin, std::log, std::max, std::min;
+
+struct Index {
+  unsigned x;
+};
+
+// scheduler.cpp
+extern Index threadIdx, blockIdx, blockDim;
+void report(const char* fault);
+void check_access(const char* address, size_t bytes, size_t alignment);
+char* shared_memory();
+const char* shared_memory_of(int cluster_rank);
+void start_copy(char* shared, const char* global);
+void wait_for_own_copies();
+uint64_t exchange_in_warp(uint64_t bits, int lane_bits);
+void sync_block();
+void sync_grid();
+void arrive_at_cluster();
+void wait_for_cluster();
+bool run_grid(const std::function<void()>& kernel, const LaunchShape& shape, fo_error* error);
+
+inline void wait_for_earlier_kernels() {}
+inline void prefetch(const char*) {}
+inline char* settled(char* global) { return global; }
+template <class T>
+void forget_origin(T&) {}
+
+inline int __clz(int value) { return __builtin_clz(value); }
+
+inline float exp2_approx(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float reciprocal_approx(float x) { return 1 / x; }
+
+inline void widen_pair(uint32_t pair, fo_dtype dtype, double* values) {
+  fo_read_run(values, 2, reinterpret_cast<const char*>(&pair), 2, dtype);
+}
+
+inline uint32_t round_pair_to(fo_dtype dtype, double low, double high) {
+  const double values[] = {low, high};
+  uint32_t pair;
+  fo_write_run(values, 2, reinterpret_cast<char*>(&pair), 2, dtype);
+  return pair;
+}
+
+inline uint32_t larger_pair(fo_dtype dtype, uint32_t a, uint32_t b) {
+  double x[2], y[2];
+  widen_pair(a, dtype, x);
+  widen_pair(b, dtype, y);
+  return round_pair_to(dtype, fmax(x[0], y[0]), fmax(x[1], y[1]));
+}
+
+inline float widen_f16(uint16_t bits) {
+  double values[2];
+  widen_pair(bits, FO_F16, values);
+  return float(values[0]);
+}
+
+inline uint32_t round_to_f16_pair(float a, float b) { return round_pair_to(FO_F16, a, b); }
+inline uint32_t round_to_bf16_pair(float a, float b) { return round_pair_to(FO_BF16, a, b); }
+inline uint32_t larger_f16_pair(uint32_t a, uint32_t b) { return larger_pair(FO_F16, a, b); }
+inline uint32_t larger_bf16_pair(uint32_t a, uint32_t b) { return larger_pair(FO_BF16, a, b); }
+
+inline float round_to_odd(double value) {
+  float truncated = float(value);
+  if (std::fabs(truncated) > std::fabs(value)) truncated = std::nextafter(truncated, 0.0F);
+  uint32_t bits;
+  memcpy(&bits, &truncated, sizeof bits);
+  bits |= truncated != value;
+  memcpy(&truncated, &bits, sizeof bits);
+  return truncated;
+}
+
+template <class T>
+T load(const char* from) {
+  check_access(from, sizeof(T), alignof(T));
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+void store(char* to, const T& value) {
+  check_access(to, sizeof(T), alignof(T));
+  memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+T shuffle_xor(T value, int lane_bits) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = exchange_in_warp(bits, lane_bits);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <auto kKernel, class Params>
+bool launch(const Params& params, const LaunchShape& shape, const fo_launch&, fo_error* error) {
+  return run_grid([&] { kKernel(params); }, shape, error);
+}
+
+}  // namespace fo

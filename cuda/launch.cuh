@@ -1,0 +1,26 @@
+// What the .cu files say to each other.
+#pragma once
+
+#include <cstdint>
+
+extern "C" {
+#include "core/backend.h"
+#include "core/integers.h"
+#include "core/max_sum.h"
+
+bool fo_cuda_get_limits(int device, fo_limits* limits, fo_error* error);
+bool fo_cuda_logsumexp(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_softmax_backward(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
+}
+
+namespace fo {
+
+struct LaunchShape {
+  int64_t blocks;
+  int threads, shared_bytes;
+  int cluster;  // blocks in one, or 1
+  bool syncs_grid, early;
+};
+
+}  // namespace fo

@@ -1,0 +1,30 @@
+// logsumexp's forward pass. Its backward pass is a softmax: see softmax.cu.
+#include "dispatch.cuh"
+#include "stats.cuh"
+
+namespace fo {
+
+struct LogSumExp {
+  static constexpr int kInputs = 1;
+  static constexpr bool kMaps = false;
+  static constexpr Filler kFiller = Filler::kMinusInfinity;
+  template <class Real>
+  using State = MaxSum<Real>;
+
+  template <class Real, int kSlices>
+  static FO_DEVICE void finish(const Params<Real>& p, const Cursor& unit,
+                               const MaxSum<Real> (&states)[kSlices]) {
+    const uint32_t present = low_bits(unit.width);
+    Real results[1][kSlices];
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) results[0][s] = states[s].max + log(states[s].sum);
+    write_values(p.operand[FO_PER_SLICE], unit.at[FO_PER_SLICE], present, results);
+    if (p.operand[FO_STATS].data) write_stats(p, unit, states);
+  }
+};
+
+}  // namespace fo
+
+bool fo_cuda_logsumexp(const fo_job* job, const fo_plan* plan, const fo_launch* where,
+                       fo_error* error) {
+  return fo::Dispatch<fo::LogSumExp>::run(job, plan, where, error);
+}

@@ -1,0 +1,139 @@
+// The packed strategy: short slices that lie back to back, at any width. A block copies a flat run
+// of them through shared memory, so global memory sees only aligned 16-byte accesses.
+#pragma once
+
+#include "team.cuh"
+#include "tiles.cuh"
+
+namespace fo {
+
+// Calls move_vector(offset) or move_element(offset) for this thread's part of a run of bytes.
+template <class T, class MoveVector, class MoveElement>
+FO_DEVICE void for_each_piece(int bytes, MoveVector move_vector, MoveElement move_element) {
+  const int whole = bytes & -FO_VECTOR_BYTES;
+  for (int at = threadIdx.x * FO_VECTOR_BYTES; at < whole; at += blockDim.x * FO_VECTOR_BYTES) {
+    move_vector(at);
+  }
+  const int rest = whole + threadIdx.x * sizeof(T);
+  if (rest < bytes) move_element(rest);
+}
+
+// One lane's elements of one slice, in shared memory.
+template <class Op, class T>
+struct PackedLane {
+  char* first;
+  int step, count;
+  int input_gap;
+
+  FO_DEVICE float get(int input, int i) const {
+    return widen(load<T>(first + input * input_gap + i * step));
+  }
+
+  template <int kCount, bool kWhole, class State>
+  FO_DEVICE void absorb_from(const Params<float>& p, int from, State& state) const {
+    PlainBatch<Op::kInputs, kCount> batch;
+    FO_UNROLL for (int i = 0; i < kCount; ++i) {
+      FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+        batch.values[input][i] = filler<float, Op::kFiller>();
+        if (kWhole || from + i < count) batch.values[input][i] = get(input, from + i);
+      }
+    }
+    state.absorb(p, batch);
+  }
+
+  template <class State>
+  FO_DEVICE void add_to(const Params<float>& p, State& state) const {
+    int from = 0;
+    FO_NO_UNROLL for (; from + 16 <= count; from += 16) absorb_from<16, true>(p, from, state);
+    if (from + 8 <= count) absorb_from<8, true>(p, from, state), from += 8;
+    if (from + 4 < count) {
+      absorb_from<7, false>(p, from, state);
+    } else if (from < count) {
+      absorb_from<4, false>(p, from, state);
+    }
+  }
+
+  // In place, over input 0. Each batch is read before any of it is written, so the reads overlap.
+  template <class Map>
+  FO_DEVICE void apply(const Params<float>& p, const Map& map) const {
+    constexpr int kBatch = 4;
+    const auto result_at = [&](int i) {
+      return round_to<T>(map(p, [&](int input) { return get(input, i); }));
+    };
+    int from = 0;
+    FO_NO_UNROLL for (; from + kBatch <= count; from += kBatch) {
+      T results[kBatch];
+      FO_UNROLL for (int i = 0; i < kBatch; ++i) results[i] = result_at(from + i);
+      FO_UNROLL for (int i = 0; i < kBatch; ++i) store(first + (from + i) * step, results[i]);
+    }
+    FO_NO_UNROLL for (; from < count; ++from) store(first + from * step, result_at(from));
+  }
+};
+
+template <class Op, class T>
+FO_KERNEL(5)
+void packed_kernel(FO_PARAMS(Params<float>) p) {
+  using State = typename Op::template State<float>;
+  using Word = Array<uint32_t, FO_VECTOR_BYTES / 4>;
+  const int length = int(p.dims[kAxis].size);
+  const int inner = int(p.units_per_line);
+  const int group_bytes = length * inner * sizeof(T);
+  const int64_t first_group = int64_t(blockIdx.x) * p.groups;
+  const int groups = int(min(int64_t(p.groups), p.units - first_group));
+  const int64_t start = first_group * group_bytes;
+  const int input_gap = p.groups * group_bytes;
+  char* const staged = shared_memory();
+
+  wait_for_earlier_kernels();
+  FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+    const char* from = p.operand[operand_of(input)].data + start;
+    char* to = staged + input * input_gap;
+    for_each_piece<T>(
+        groups * group_bytes, [&](int at) { start_copy(to + at, from + at); },
+        [&](int at) { store(to + at, load<T>(from + at)); });
+  }
+  Cursor block = origin(p);
+  const fo_dim& outer = p.dims[p.kept_end - 1];
+  block.step(outer, first_group);
+  wait_for_own_copies();
+  sync_block();  // or a thread reads a slice that its neighbours are still copying in
+
+  const Team team = {1, 1 << p.lane_bits};
+  const int lane = threadIdx.x & (team.span - 1);
+  // Every thread goes round equally often, because the shuffles need whole warps.
+  FO_NO_UNROLL for (int round = 0; round < groups * inner; round += 1 << p.unit_bits) {
+    const unsigned slice = round + (threadIdx.x >> p.lane_bits);
+    const unsigned group = inner > 1 ? slice / inner : slice;
+    const int column = slice - group * inner;
+    Cursor unit = block;
+    unit.step(outer, group);
+    if (inner > 1) unit.step(p.dims[kLine], column);
+    unit.width = group < unsigned(groups);
+    const PackedLane<Op, T> own = {
+        staged + group * group_bytes + (lane * inner + column) * int(sizeof(T)),
+        (inner * int(sizeof(T))) << p.lane_bits,
+        unit.width ? (length - lane + team.span - 1) >> p.lane_bits : 0, input_gap};
+
+    if constexpr (Op::kMaps) Op::prefetch_slices(p, unit);
+    State states[1] = {State::empty()};
+    own.add_to(p, states[0]);
+    if (team.has_company()) State::unite(states, team.within_warp());
+    if constexpr (Op::kMaps) {
+      typename Op::template Map<float> maps[1];
+      Op::make_maps(p, unit, states, maps);
+      own.apply(p, maps[0]);
+    } else if (lane == 0) {
+      Op::finish(p, unit, states);
+    }
+  }
+
+  if constexpr (Op::kMaps) {
+    sync_block();  // or a thread copies out a slice that its neighbours have not finished
+    char* to = p.operand[FO_OUTPUT].data + start;
+    for_each_piece<T>(
+        groups * group_bytes, [&](int at) { store(to + at, load<Word>(staged + at)); },
+        [&](int at) { store(to + at, load<T>(staged + at)); });
+  }
+}
+
+}  // namespace fo

@@ -1,0 +1,115 @@
+// The threads that share a unit, within a block and across blocks.
+#pragma once
+
+#include "states.cuh"
+
+namespace fo {
+
+// A team's threads differ only in the bits of threadIdx.x from `step` up to below `span`.
+struct Team {
+  int step, span;
+
+  FO_DEVICE bool has_company() const { return span > step; }
+
+  FO_DEVICE Team within_warp() const { return {step, max(step, min(span, FO_WARP))}; }
+
+  // Every lane combines in the same order, so all get the same bits. The whole block must call it.
+  template <class Real, int kCount, class Combine>
+  FO_DEVICE void all_reduce(Array<Real, kCount>& values, Combine combine) const {
+    FO_NO_UNROLL for (int bit = step; bit < min(span, FO_WARP); bit *= 2) {
+      FO_UNROLL for (Real& value : values.item) value = combine(value, shuffle_xor(value, bit));
+    }
+    const int stride = max(step, FO_WARP);
+    if (span <= stride) return;
+    auto* scratch = reinterpret_cast<Array<Real, kCount>*>(shared_memory());
+    scratch[threadIdx.x] = values;
+    sync_block();  // or a lane reads a peer's slot before it is written
+    const int first = threadIdx.x & ~(span - stride);
+    values = scratch[first];
+    FO_NO_UNROLL for (int peer = first + stride; peer < first + span; peer += stride) {
+      const Array<Real, kCount> other = scratch[peer];
+      FO_UNROLL for (int i = 0; i < kCount; ++i) {
+        values.item[i] = combine(values.item[i], other.item[i]);
+      }
+    }
+    sync_block();  // or the scratch's next use overwrites a slot that a peer has yet to read
+  }
+};
+
+// A thread's place in the launch.
+struct Seat {
+  Team team;
+  int64_t unit;
+  int slot;   // of the unit, in its block
+  int lane;   // in the team's part in this block
+  int split;  // which of the unit's blocks this is
+  int rank;   // in the whole team
+};
+
+template <Walk kWalk, class Real>
+FO_DEVICE Seat find_seat(const Params<Real>& p) {
+  Seat seat;
+  const unsigned thread = threadIdx.x;
+  if constexpr (kWalk == Walk::kRows) {
+    seat.team = {1, 1 << p.lane_bits};
+    seat.lane = thread & (seat.team.span - 1);
+    seat.slot = thread >> p.lane_bits;
+  } else {
+    seat.team = {1 << p.unit_bits, int(blockDim.x)};
+    seat.lane = thread >> p.unit_bits;
+    seat.slot = thread & (seat.team.step - 1);
+  }
+  const unsigned unit_block = p.splits > 1 ? blockIdx.x / p.splits : blockIdx.x;
+  seat.split = blockIdx.x - unit_block * p.splits;
+  seat.unit = (int64_t(unit_block) << p.unit_bits) + seat.slot;
+  seat.rank = (seat.split << p.lane_bits) + seat.lane;
+  return seat;
+}
+
+// Leaves each thread the total of its whole team. With `first_block_only`, the other blocks of a
+// grid skip the merge. A kernel that calls this ends with leave_team.
+template <class Real, class State, int kSlices>
+FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states)[kSlices],
+                         bool first_block_only) {
+  if (seat.team.has_company()) State::unite(states, seat.team);
+  if (p.join == FO_UNJOINED) return;
+
+  using Partial = Array<State, kSlices>;
+  const bool clustered = p.join == FO_CLUSTER;
+  const int64_t block_bytes = sizeof(Partial) << p.unit_bits;
+  char* first_block = p.workspace + (blockIdx.x - seat.split) * block_bytes;
+  if (seat.lane == 0) {
+    Partial own;
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) own.item[s] = states[s];
+    char* block = clustered ? shared_memory() : first_block + seat.split * block_bytes;
+    store(block + seat.slot * sizeof(Partial), own);
+  }
+  if (clustered) {
+    arrive_at_cluster();
+    wait_for_cluster();
+  } else {
+    sync_grid();
+    if (first_block_only && seat.split > 0) return;
+  }
+
+  // In a cluster each warp merges for itself: the scratch still holds what its peers are reading.
+  const Team mergers = clustered ? seat.team.within_warp() : seat.team;
+  const int merger_count = mergers.span >> (31 - __clz(mergers.step));
+  FO_UNROLL for (State& state : states) state = State::empty();
+  FO_NO_UNROLL for (int from = seat.lane & (merger_count - 1); from < p.splits;
+                    from += merger_count) {
+    const char* block = clustered ? shared_memory_of(from) : first_block + from * block_bytes;
+    const Partial other = load<Partial>(block + seat.slot * sizeof(Partial));
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].merge(other.item[s]);
+  }
+  if (clustered) arrive_at_cluster();
+  if (mergers.has_company()) State::unite(states, mergers);
+}
+
+template <class Real>
+FO_DEVICE void leave_team(const Params<Real>& p) {
+  // Or a block's shared memory is gone while a peer still reads its partial state.
+  if (p.join == FO_CLUSTER) wait_for_cluster();
+}
+
+}  // namespace fo
