@@ -1,0 +1,1 @@
+"""Builds the extension module. Used by setup.py and the tests, and not installed."""

@@ -1,0 +1,61 @@
+// What the extension module's files share.
+#ifndef FUSEDOPS_PYTHON_BINDING_H
+#define FUSEDOPS_PYTHON_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "ops/host.h"
+
+// Functions that return bool have set a Python exception when they return false.
+
+// views.c. `object` is a DLPack capsule, or has DLPack's C exchange table. The view lasts as long
+// as the object does.
+bool fo_view(PyObject* object, const char* name, fo_tensor* tensor);
+bool fo_current_stream(PyObject* object, fo_device device, void** stream);
+PyObject* fo_py_describe(PyObject* module, PyObject* capsule);
+
+// host.c: one call's link to its framework.
+typedef struct {
+  fo_host host;
+  fo_error error;
+  PyObject* allocator;  // allocator(like, bytes) gives something that fo_view takes; borrowed
+  PyObject* like;
+  PyObject* workspace;
+  PyThreadState* thread;
+} fo_py_host;
+
+extern fo_overrides fo_py_overrides;
+
+// `stream` is an int, or None for the current stream of `like`. `allocator` may be None.
+bool fo_open_host(fo_py_host* host, PyObject* allocator, PyObject* stream, PyObject* like,
+                  fo_device device);
+bool fo_close_host(fo_py_host* host, bool succeeded);
+bool fo_expect_arguments(Py_ssize_t given, Py_ssize_t wanted);
+
+#define FO_FASTCALL(name) PyObject* name(PyObject* module, PyObject* const* args, Py_ssize_t count)
+
+// slices.c: the operators, on memory that Python has allocated.
+FO_FASTCALL(fo_py_logsumexp);
+FO_FASTCALL(fo_py_logsumexp_backward);
+FO_FASTCALL(fo_py_softmax);
+FO_FASTCALL(fo_py_softmax_backward);
+
+// pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
+PyObject* fo_py_bind_torch(PyObject* module, PyObject* hooks);
+FO_FASTCALL(fo_py_is_direct);
+// Views a tensor if a call on it needs nothing from PyTorch but memory. Sets no exception.
+bool fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
+// A new contiguous tensor with the dtype and device of `like`, and `result`'s shape. Views it.
+PyObject* fo_new_torch_tensor(const fo_tensor* like, fo_tensor* result);
+PyObject* fo_torch_workspace_allocator(void);
+
+// shortcuts.c: the commonest calls on a PyTorch tensor, whole. None means: take the long way.
+FO_FASTCALL(fo_py_try_logsumexp);
+FO_FASTCALL(fo_py_try_softmax);
+
+// overrides.c: for tests and tuning.
+PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords);
+PyObject* fo_py_last_plan(PyObject* module, PyObject* unused);
+
+#endif

@@ -1,0 +1,35 @@
+// fusedops._C. Its functions are described in fusedops/_C.pyi.
+#include "python/binding.h"
+
+#ifndef FO_CUDA_ARCHITECTURES
+#define FO_CUDA_ARCHITECTURES ""
+#endif
+
+#define METHOD(name, flags) \
+  { #name, (PyCFunction)(void (*)(void))fo_py_##name, flags, NULL }
+
+static PyMethodDef methods[] = {
+    METHOD(logsumexp, METH_FASTCALL),
+    METHOD(logsumexp_backward, METH_FASTCALL),
+    METHOD(softmax, METH_FASTCALL),
+    METHOD(softmax_backward, METH_FASTCALL),
+    METHOD(try_logsumexp, METH_FASTCALL),
+    METHOD(try_softmax, METH_FASTCALL),
+    METHOD(is_direct, METH_FASTCALL),
+    METHOD(bind_torch, METH_O),
+    METHOD(describe, METH_O),
+    METHOD(override, METH_VARARGS | METH_KEYWORDS),
+    METHOD(last_plan, METH_NOARGS),
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusedops._C", .m_size = -1,
+                                 .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__C(void) {
+  PyObject* module = PyModule_Create(&definition);
+  if (module && PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", FO_CUDA_ARCHITECTURES)) {
+    Py_CLEAR(module);
+  }
+  return module;
+}

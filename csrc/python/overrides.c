@@ -1,0 +1,39 @@
+// Lets tests and tuning force a plan and read the one that ran. Not safe beside other threads.
+#include "python/binding.h"
+
+PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
+  (void)module;
+  static char* names[] = {
+      "strategy", "access",          "join",           "threads",     "lanes",
+      "splits",   "groups",          "resident_tiles", "max_cluster", "multiprocessors",
+      "backend",  "no_early_launch", "records",        NULL};
+  fo_overrides chosen = {.records = false};
+  fo_plan_request* request = &chosen.request;
+  PyObject* backend = NULL;
+  int no_early_launch = 0;
+  int records = 0;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$iiiiiiiiiiOpp", names, &request->strategy,
+                                   &request->access, &request->join, &request->threads,
+                                   &request->lanes, &request->splits, &request->groups,
+                                   &request->resident_tiles, &chosen.max_cluster,
+                                   &chosen.multiprocessors, &backend, &no_early_launch, &records)) {
+    return NULL;
+  }
+  chosen.cpu_stand_in = backend ? PyLong_AsVoidPtr(backend) : NULL;
+  if (PyErr_Occurred()) return NULL;
+  chosen.no_early_launch = no_early_launch;
+  chosen.records = records;
+  fo_py_overrides = chosen;
+  Py_RETURN_NONE;
+}
+
+PyObject* fo_py_last_plan(PyObject* module, PyObject* unused) {
+  (void)module, (void)unused;
+  const fo_plan* plan = &fo_py_overrides.last_plan;
+  return Py_BuildValue("{si,si,si,si,si,si,si,si,si,si,sL,sn}", "strategy", plan->strategy,
+                       "access", plan->access, "join", plan->join, "threads", plan->threads,
+                       "lanes", plan->lanes, "splits", plan->splits, "groups", plan->groups, "peel",
+                       plan->peel, "resident_tiles", plan->cached_tiles + 1, "shared_bytes",
+                       plan->shared_bytes, "blocks", (long long)plan->blocks, "workspace_bytes",
+                       (Py_ssize_t)plan->workspace_bytes);
+}

@@ -1,0 +1,82 @@
+"""Checks on arguments that are the same for every kind of array."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+Shape = tuple[int, ...]
+MAX_DIMS = 64
+
+
+def type_name(value: object) -> str:
+    return type(value).__name__
+
+
+def _index(dim: Any, wanted: str) -> int:
+    if isinstance(dim, int) and not isinstance(dim, bool):
+        return dim
+    if not isinstance(dim, bool) and hasattr(dim, "__index__"):
+        try:
+            return operator.index(dim)
+        except TypeError:
+            pass
+    raise TypeError(f"dim is of type {type_name(dim)}: expected {wanted}")
+
+
+def _wrap(dim: int, ndim: int) -> int:
+    # As in PyTorch, a 0-d array answers to dims 0 and -1.
+    count = max(ndim, 1)
+    if not -count <= dim < count:
+        raise IndexError(f"dim is {dim}, which is out of range: expected {-count} to {count - 1}")
+    return dim % count
+
+
+def one_dim(dim: Any, ndim: int) -> list[int]:
+    """The dim, counted from the left, in a list that is empty for a 0-d array."""
+    return [_wrap(_index(dim, "an int"), ndim)][:ndim]
+
+
+def several_dims(dim: Any, ndim: int) -> list[int]:
+    """Sorted and counted from the left. An empty tuple means all, as in torch.sum."""
+    given = dim if isinstance(dim, (tuple, list)) else [dim]
+    dims = [_wrap(_index(each, "an int or a tuple of ints"), ndim) for each in given]
+    for position, each in enumerate(dims):
+        if each in dims[:position]:
+            raise RuntimeError(f"dim names {each} more than once: expected distinct dims")
+    return [d for d in range(ndim) if d in dims or not dims]
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is of type {type_name(value)}: expected a bool")
+
+
+def broadcast_shape(shapes: dict[str, Sequence[int]]) -> Shape:
+    """`shapes` maps each argument's name to its shape."""
+    result: Shape = ()
+    for name, shape in shapes.items():
+        if len(shape) > MAX_DIMS:
+            raise RuntimeError(f"{name} has {len(shape)} dims: expected at most {MAX_DIMS}")
+        if not result:
+            result = tuple(shape)
+            continue
+        ndim = max(len(result), len(shape))
+        ours = (1,) * (ndim - len(result)) + result
+        theirs = (1,) * (ndim - len(shape)) + tuple(shape)
+        if any(a != 1 and b != 1 and a != b for a, b in zip(ours, theirs, strict=True)):
+            raise RuntimeError(
+                f"{name} has shape {list(shape)}: expected one that broadcasts with {list(result)}"
+            )
+        result = tuple(b if a == 1 else a for a, b in zip(ours, theirs, strict=True))
+    return result
+
+
+def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> Shape:
+    if keepdim:
+        return tuple([1 if d in dims else size for d, size in enumerate(shape)])
+    return tuple([size for d, size in enumerate(shape) if d not in dims])
+
+
+def check_out_shape(given: Sequence[int], wanted: Shape) -> None:
+    if tuple(given) != wanted:
+        raise RuntimeError(f"out has shape {list(given)}: expected {list(wanted)}")

@@ -1,0 +1,36 @@
+"""Forces and inspects kernel plans, for tests and tuning. The names mirror csrc/core/plan.h."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from . import _C
+
+_NAMES = {
+    "strategy": [None, "serial", "registers", "packed", "rows", "columns"],
+    "access": [None, "vector", "scalar", "single", "general", "wide"],
+    "join": [None, "unjoined", "cluster", "grid"],
+}
+_active: list[dict[str, int]] = [{}]
+
+
+@contextmanager
+def forced(**choices: int | str) -> Iterator[None]:
+    """Nests, and holds for the whole process. The planner ignores what can't serve a call."""
+    numbers = {
+        key: _NAMES[key].index(value) if isinstance(value, str) else value
+        for key, value in choices.items()
+    }
+    merged = {**_active[-1], **numbers, "records": True}
+    _C.override(**merged)
+    _active.append(merged)
+    try:
+        yield
+    finally:
+        _active.pop()
+        _C.override(**_active[-1])
+
+
+def last() -> dict[str, int | str | None]:
+    """The plan of the latest launch inside `forced`."""
+    plan = _C.last_plan()
+    return {key: _NAMES[key][value] if key in _NAMES else value for key, value in plan.items()}

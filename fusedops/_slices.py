@@ -1,0 +1,133 @@
+"""The public logsumexp, softmax and log_softmax: each finds the front end for its arrays."""
+
+import sys
+from types import ModuleType
+from typing import Any, TypeVar
+
+from . import _C
+
+Array = TypeVar("Array")
+
+
+class _Required:
+    """The default of an argument that has a second spelling."""
+
+    def __repr__(self) -> str:
+        return "<required>"
+
+
+_REQUIRED: Any = _Required()
+
+
+def _chosen_dim(dim: Any, axis: Any) -> Any:
+    if dim is _REQUIRED and axis is _REQUIRED:
+        raise TypeError("dim is missing: expected the dim to reduce over")
+    if dim is not _REQUIRED and axis is not _REQUIRED:
+        raise TypeError("dim and axis are both given: expected one of them")
+    return axis if dim is _REQUIRED else dim
+
+
+def _is_eager_torch() -> bool:
+    """False under torch.compile, which can't trace a call into C."""
+    torch = sys.modules.get("torch")
+    return torch is not None and not torch.compiler.is_dynamo_compiling()
+
+
+def _front_end(input: object) -> ModuleType:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(input, torch.Tensor):
+        from ._torch import slices
+
+        return slices
+    from . import _array_slices
+
+    return _array_slices
+
+
+def logsumexp(
+    input: Array,
+    dim: int | tuple[int, ...] | list[int] = _REQUIRED,
+    keepdim: bool = False,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    axis: int | tuple[int, ...] | list[int] = _REQUIRED,
+    keepdims: bool | None = None,
+) -> Array:
+    """log(sum(exp(input * scale + bias))) over `dim`, on the entries where `mask` is true.
+
+    `scale` is a number or an array. The arrays broadcast against each other, and `dim` counts in
+    the broadcast shape. `dtype` is the result's. `axis` and `keepdims` are other spellings of
+    `dim` and `keepdim`. A slice with no entries gives -inf and a zero gradient.
+    """
+    if dim is _REQUIRED or axis is not _REQUIRED:
+        dim = _chosen_dim(dim, axis)
+    if keepdims is not None:
+        if keepdim is not False:
+            raise TypeError("keepdim and keepdims are both given: expected one of them")
+        keepdim = keepdims
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and _is_eager_torch():
+        result = _C.try_logsumexp(input, dim, keepdim)
+    if result is None:
+        result = _front_end(input).logsumexp(input, dim, keepdim, scale, bias, mask, dtype, out)
+    return result
+
+
+def _softmax(
+    input: Array,
+    dim: Any,
+    axis: Any,
+    log: bool,
+    scale: Any,
+    bias: Any,
+    mask: Any,
+    dtype: Any,
+    out: Any,
+) -> Array:
+    if dim is _REQUIRED or axis is not _REQUIRED:
+        dim = _chosen_dim(dim, axis)
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and _is_eager_torch():
+        result = _C.try_softmax(input, dim, log)
+    if result is None:
+        result = _front_end(input).softmax(input, dim, log, scale, bias, mask, dtype, out)
+    return result
+
+
+def softmax(
+    input: Array,
+    dim: int = _REQUIRED,
+    dtype: Any = None,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    out: Any = None,
+    axis: int = _REQUIRED,
+) -> Array:
+    """The softmax of input * scale + bias along `dim`, on the entries where `mask` is true.
+
+    The options are those of `logsumexp`. A masked-out entry gives 0. `out` may be `input`.
+    """
+    return _softmax(input, dim, axis, False, scale, bias, mask, dtype, out)
+
+
+def log_softmax(
+    input: Array,
+    dim: int = _REQUIRED,
+    dtype: Any = None,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    out: Any = None,
+    axis: int = _REQUIRED,
+) -> Array:
+    """The log of `softmax`, exact for large inputs too. A masked-out entry gives -inf."""
+    return _softmax(input, dim, axis, True, scale, bias, mask, dtype, out)

@@ -1,0 +1,12 @@
+"""Everything that needs PyTorch. Imported by the first call on a tensor."""
+
+import torch
+
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"PyTorch is {torch.__version__}: fusedops needs 2.10 or later")
+
+from . import hooks, slices
+
+hooks.bind()
+
+__all__ = ["slices"]

@@ -1,0 +1,136 @@
+"""The front end of logsumexp and softmax for tensors: checks, dtypes, and the way to a result."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _arguments
+from . import scores, tensors
+from .hooks import KERNEL_DTYPES, workspace
+from .logsumexp import forward as logsumexp_operator
+from .softmax import forward as softmax_operator
+
+# Up to this length, backward finds a slice's maximum and sum again for less than storing them.
+_LONGEST_RECOMPUTED = 128
+
+
+def _beside(name: str, operand: Any, input: Tensor) -> Tensor:
+    """As in PyTorch's arithmetic, a 0-d tensor on the CPU goes with any device."""
+    if isinstance(operand, Tensor) and operand.ndim == 0 and operand.is_cpu and not input.is_cpu:
+        if operand.requires_grad or torch.compiler.is_compiling():
+            return operand.to(input.device, non_blocking=True)
+        return input.new_full((), operand.item(), dtype=operand.dtype)
+    tensors.check_tensor(name, operand, "input", input)
+    return operand  # type: ignore[no-any-return]
+
+
+class _Scores:
+    """input * scale + bias where mask is true, checked."""
+
+    def __init__(self, input: Tensor, scale: Any, bias: Any, mask: Any) -> None:
+        tensors.check_tensor("input", input, "input", input)
+        self.input, self.floats = input, [input]
+        number = 1.0
+        if isinstance(scale, Tensor):
+            scale = _beside("scale", scale, input)
+            self.floats.append(scale)
+        elif isinstance(scale, (float, int, Real, torch.SymFloat, torch.SymInt)):
+            scale, number = None, float(scale)
+        elif scale is not None:
+            given = _arguments.type_name(scale)
+            raise TypeError(f"scale is of type {given}: expected a number or a tensor")
+        if bias is not None:
+            bias = _beside("bias", bias, input)
+            self.floats.append(bias)
+        if mask is not None:
+            mask = _beside("mask", mask, input)
+            if mask.dtype != torch.bool:
+                raise RuntimeError(f"mask has dtype {mask.dtype}: expected torch.bool")
+        self.mask = mask
+        self.operands = input, scale, number, bias, mask
+        self.shape = scores.shape_of(input, scale, bias, mask)
+        self.natural_dtype = tensors.promoted_dtype(self.floats)
+
+    def result_dtype(self, dtype: Any, out: Any) -> torch.dtype:
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise TypeError(
+                f"dtype is of type {_arguments.type_name(dtype)}: expected a torch.dtype"
+            )
+        natural = self.natural_dtype or torch.get_default_dtype()
+        if out is not None:
+            tensors.check_tensor("out", out, "input", self.input)
+            if dtype is not None and out.dtype != dtype:
+                raise RuntimeError(f"out has dtype {out.dtype}: expected {dtype}, as dtype says")
+            dtype = out.dtype
+        elif dtype is None:
+            return tensors.autocast_dtype(natural, self.input)
+        if not (dtype.is_complex or (dtype.is_floating_point and not natural.is_complex)):
+            name = "dtype is" if out is None else "out has dtype"
+            wanted = "a complex" if natural.is_complex else "a floating-point"
+            raise NotImplementedError(f"{name} {dtype}: expected {wanted} dtype")
+        return dtype  # type: ignore[no-any-return]
+
+    def has_kernel(self, dtype: torch.dtype) -> bool:
+        return dtype in KERNEL_DTYPES and tensors.has_kernel(self.floats)
+
+    def wrote_directly(
+        self, kernel: Any, out: Tensor, shape: _arguments.Shape, *options: object
+    ) -> bool:
+        tensors.prepare_out(out, shape, self.floats)
+        if not self.has_kernel(out.dtype):
+            return False
+        if not tensors.can_write_directly([out], [*self.floats, self.mask]):
+            return False
+        kernel(workspace, None, *self.operands, *options, out)
+        torch.autograd.graph.increment_version(out)
+        return True
+
+
+def _is_short(shape: Sequence[int], dims: Sequence[int]) -> bool:
+    short = math.prod([shape[dim] for dim in dims]) <= _LONGEST_RECOMPUTED
+    if torch.compiler.is_compiling():
+        # A plain comparison would split a dynamic size into two graphs.
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(short)
+    return bool(short)
+
+
+def logsumexp(
+    input: Tensor, dim: Any, keepdim: bool, scale: Any, bias: Any, mask: Any, dtype: Any, out: Any
+) -> Any:
+    call = _Scores(input, scale, bias, mask)
+    dims = _arguments.several_dims(dim, len(call.shape))
+    _arguments.check_flag("keepdim", keepdim)
+    dtype = call.result_dtype(dtype, out)
+    if out is not None:
+        shape = _arguments.reduced_shape(call.shape, dims, keepdim)
+        if call.wrote_directly(_C.logsumexp, out, shape, dims, None):
+            return out
+    keep_stats = tensors.needs_gradient(call.floats) and (
+        len(dims) > 1 or not _is_short(call.shape, dims)
+    )
+    run = logsumexp_operator if call.has_kernel(dtype) else logsumexp_operator.composed
+    result = run(*call.operands, dims, keepdim, dtype, keep_stats)[0]
+    return result if out is None else out.copy_(result)
+
+
+def softmax(
+    input: Tensor, dim: Any, log: bool, scale: Any, bias: Any, mask: Any, dtype: Any, out: Any
+) -> Any:
+    call = _Scores(input, scale, bias, mask)
+    dims = _arguments.one_dim(dim, len(call.shape))
+    if call.natural_dtype is None and dtype is None and scale is None:
+        raise NotImplementedError(f"input has dtype {input.dtype}: expected floats, or a dtype=")
+    dtype = call.result_dtype(dtype, out)
+    if dtype.is_complex:
+        raise NotImplementedError(f"the result would be {dtype}: softmax expects real numbers")
+    if out is not None and call.wrote_directly(_C.softmax, out, tuple(call.shape), dims, log):
+        return out
+    run = softmax_operator if call.has_kernel(dtype) else softmax_operator.composed
+    result = run(*call.operands, dims, log, dtype)
+    return result if out is None else out.copy_(result)

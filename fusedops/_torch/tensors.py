@@ -1,0 +1,79 @@
+"""Checks and questions about tensor arguments that every operator has."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._arguments import Shape, check_out_shape, type_name
+from .hooks import KERNEL_DTYPES
+
+
+def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} is of type {type_name(value)}: expected a tensor, like {first_name}"
+        )
+    if value.device != first.device:
+        raise RuntimeError(
+            f"{name} is on {value.device}: expected {first.device}, the device of {first_name}"
+        )
+    if value.layout != torch.strided or value.is_nested:
+        given = "nested" if value.is_nested else value.layout
+        raise NotImplementedError(f"{name} has layout {given}: expected torch.strided")
+
+
+def has_kernel(tensors: Sequence[Tensor]) -> bool:
+    first = tensors[0]
+    if not (first.is_cuda or first.is_cpu or first.is_meta):
+        return False
+    # A DTensor can shard only the operators that it has rules for.
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed is not None and isinstance(first, distributed.DTensor):
+        return False
+    return all([tensor.dtype in KERNEL_DTYPES for tensor in tensors])
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+
+
+def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """PyTorch's rule, under which 0-d tensors count only when all are. None for integers."""
+    inexact = [each for each in tensors if each.is_floating_point() or each.is_complex()]
+    if not inexact:
+        return None
+    deciding = [each for each in inexact if each.ndim > 0 or each.is_complex()] or inexact
+    dtype = deciding[0].dtype
+    for each in deciding[1:]:
+        dtype = torch.promote_types(dtype, each.dtype)
+    return dtype
+
+
+def autocast_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
+    if dtype.itemsize == 2 and like.is_cuda and torch.is_autocast_enabled():
+        return torch.float32
+    return dtype
+
+
+def prepare_out(out: Tensor, shape: Shape, inputs: Sequence[Tensor]) -> None:
+    """As in PyTorch, an `out` with no elements takes the result's shape."""
+    if needs_gradient([*inputs, out]):
+        raise RuntimeError(
+            "out is given, but an argument requires grad: expected no out=, or torch.no_grad()"
+        )
+    if out.numel() == 0 and out.shape != shape:
+        out.resize_(shape)
+    check_out_shape(out.shape, shape)
+
+
+def can_write_directly(outs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> bool:
+    """If not, copy_ does the writing, with all of PyTorch's own checks."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if not torch.is_inference_mode_enabled() and any([out.is_inference() for out in outs]):
+        return False
+    return _C.is_direct(*outs, *[each for each in inputs if each is not None])
