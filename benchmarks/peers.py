@@ -1,0 +1,25 @@
+"""The other ways to compute a workload."""
+
+import importlib.util
+
+import torch
+from workloads import Function, Workload
+
+# Liger-Kernel holds a row in one block, and refuses longer ones.
+LIGER_LONGEST_ROW = 65536
+
+
+def compiled(function: Function) -> Function:
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def peers_of(workload: Workload) -> dict[str, Function]:
+    peers = {"PyTorch": workload.pytorch(), "compile": compiled(workload.pytorch())}
+    plain_softmax = workload.operator == "softmax" and not workload.mask and workload.dim == -1
+    fits = workload.shape[-1] <= LIGER_LONGEST_ROW
+    if plain_softmax and fits and importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.ops.softmax import LigerSoftmaxFunction
+
+        peers["Liger"] = LigerSoftmaxFunction.apply
+    return peers

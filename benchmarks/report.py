@@ -1,0 +1,46 @@
+"""One measurement, and the table of them all."""
+
+from dataclasses import dataclass, field
+
+PEERS = ["PyTorch", "compile", "Liger", "torch.neg"]
+
+
+@dataclass
+class Row:
+    name: str
+    microseconds: float
+    peers: dict[str, float]  # their microseconds
+    floor: float | None = None
+    terabytes_a_second: float | None = None
+    # For each target: what it is measured against, our time over that, and the most it may be.
+    targets: list[tuple[str, float, float]] = field(default_factory=list)
+
+    def aim(self, against: str, microseconds: float | None, most: float | None) -> None:
+        if microseconds is not None and most is not None:
+            self.targets.append((against, self.microseconds / microseconds, most))
+
+    def cells(self) -> list[str]:
+        def ratio(other: float | None) -> str:
+            return f"{self.microseconds / other:.2f}" if other else ""
+
+        misses = [
+            f"{got:.3f} x {name} > {most:.3g}" for name, got, most in self.targets if got > most
+        ]
+        return [
+            self.name,
+            f"{self.microseconds:.{2 if self.microseconds < 100 else 0}f}",
+            f"{self.terabytes_a_second:.2f}" if self.terabytes_a_second else "",
+            ratio(self.floor),
+            *[ratio(self.peers.get(peer)) for peer in PEERS],
+            "missed: " + ", ".join(misses) if misses else "met",
+        ]
+
+
+def table(rows: list[Row]) -> list[str]:
+    """Markdown lines. A column with a slash is our time over that one's."""
+    head = ["Call", "us", "TB/s", "/ floor", *[f"/ {peer}" for peer in PEERS], "Target"]
+    lines = [head, *[row.cells() for row in rows]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths[-1] = len(head[-1])
+    lines.insert(1, ["-" * width for width in widths])
+    return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]

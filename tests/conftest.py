@@ -1,0 +1,65 @@
+import ctypes
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from build_support.emulator import build_emulator
+from fusedops import _plans
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("oracle")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+# Few enough that small inputs need every way of splitting a slice.
+EMULATED_MULTIPROCESSORS = 4
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    """The address of the CUDA back end's table, with its kernels built for the host."""
+    library = ctypes.CDLL(str(build_emulator()))
+    return ctypes.addressof(ctypes.c_void_p.in_dll(library, "fo_cuda_backend"))
+
+
+def enter_backend(request):
+    if request.param != "emulated":
+        yield request.param
+        return
+    table = request.getfixturevalue("emulator")
+    with _plans.forced(backend=table, multiprocessors=EMULATED_MULTIPROCESSORS):
+        yield "cpu"
+
+
+@pytest.fixture(params=["cpu", "emulated", CUDA])
+def device(request):
+    """Each back end in turn, as the device to put tensors on."""
+    yield from enter_backend(request)
+
+
+@pytest.fixture(params=["emulated", CUDA])
+def kernel_device(request):
+    """The back ends that run the CUDA kernels."""
+    yield from enter_backend(request)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def real_device(request):
+    return request.param

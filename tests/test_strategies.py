@@ -1,0 +1,130 @@
+"""Each CUDA kernel, forced, on inputs that end inside a pack, a tile and a block."""
+
+import math
+
+import pytest
+import torch
+from arrays import random, relaid
+from oracle import OPERATORS, check
+
+import fusedops
+from fusedops import _plans
+
+pytestmark = pytest.mark.sanitize
+
+PLAIN_DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+
+
+def case(shape, dim, **plan):
+    return pytest.param(shape, dim, plan, id="-".join(map(str, [*shape, *plan.values()])))
+
+
+JOINS = [
+    {"splits": 1},
+    {"splits": 1, "resident_tiles": 2},
+    {"splits": 3, "join": "cluster"},
+    {"splits": 3, "join": "grid"},
+]
+CASES = [
+    case((5, 301), 0, strategy="registers", access="single"),
+    *[case((3, n, 1096), 1, strategy="registers", access="vector") for n in (3, 8)],
+    *[case((n, 2, 1031), 0, strategy="registers", access="scalar") for n in (4, 7)],
+    case((6, 301), 0, strategy="registers", access="scalar"),
+    case((301, 5), 1, strategy="packed", lanes=1),
+    case((77, 61), 1, strategy="packed", lanes=2),
+    case((19, 197), 1, strategy="packed", lanes=8, groups=8),
+    case((41, 13, 3), 1, strategy="packed"),
+    case((67, 72), 1, strategy="rows", access="vector", lanes=2),
+    case((9, 1003), 1, strategy="rows", access="vector", lanes=8),
+    case((5, 3000), 1, strategy="rows", access="vector", lanes=64),
+    case((2, 20011), 1, strategy="rows", access="vector", lanes=32, splits=8, join="cluster"),
+    *[case((2, 30011), 1, strategy="rows", access="vector", lanes=256, **join) for join in JOINS],
+    *[
+        case((3, width), 1, strategy="rows", access=access, lanes=64, **join)
+        for width, access in [(4004, "general"), (4003, "general"), (2003, "wide")]
+        for join in JOINS
+    ],
+    *[
+        case((301, width), 0, strategy="columns", access=access, lanes=lanes, **join)
+        for width, access, lanes in [
+            (88, "vector", 16),
+            (5, "scalar", 128),
+            (44, "general", 8),
+            (43, "general", 8),
+            (19, "wide", 16),
+        ]
+        for join in JOINS
+    ],
+    case((2, 21, 1027), 1, strategy="columns", access="scalar", lanes=1),
+    case((70, 1027), 0, strategy="columns", access="scalar", lanes=2, splits=2, join="cluster"),
+]
+
+
+def skip_without_clusters(device, plan):
+    if plan.get("join") == "cluster" and device == "cuda":
+        with _plans.forced(strategy="rows", splits=2, join="cluster"):
+            fusedops.logsumexp(torch.zeros(4096, device=device), 0)
+            if _plans.last()["join"] != "cluster":
+                pytest.skip("needs thread-block clusters")
+
+
+@pytest.mark.parametrize(("shape", "dim", "plan"), CASES)
+def test_strategy(kernel_device, shape, dim, plan):
+    skip_without_clusters(kernel_device, plan)
+    general = plan.get("access") in ("general", "wide")
+    for dtype in [torch.float64] if plan.get("access") == "wide" else PLAIN_DTYPES:
+        input = random(shape, dtype, kernel_device)
+        options = {}
+        if general:
+            options["scale"] = random((shape[0], 1), dtype, kernel_device) / 4
+            options["bias"] = random(shape[1:], torch.float32, kernel_device)
+            options["mask"] = torch.rand(shape).to(kernel_device) < 0.8
+        with _plans.forced(**plan):
+            for name in OPERATORS:
+                getattr(fusedops, name)(input, dim, **options)
+                ran = _plans.last()
+                assert all(ran[key] == plan[key] for key in plan if key != "resident_tiles"), ran
+                check(name, input, dim, **options)
+
+
+@pytest.mark.parametrize(("shape", "dim", "plan"), CASES)
+def test_special_values(kernel_device, shape, dim, plan):
+    """One kind in each slice, at its first, middle or last element, so that it meets each merge."""
+    for kind, dtype in enumerate([torch.bfloat16, torch.float32, torch.float16]):
+        input = random(shape, dtype, grad=False)
+        slices = input.movedim(dim, -1)
+        place = [0, shape[dim] // 2, -1][kind]
+        first, last = (0,) * (slices.ndim - 1), (-1,) * (slices.ndim - 1)
+        slices[first] = -math.inf
+        if kind == 1:
+            slices[(*first, place)] = 10
+        slices[(*last, place)] = [math.inf, math.nan, math.inf][kind]
+        with _plans.forced(**plan):
+            for name in OPERATORS:
+                check(name, input.to(kernel_device), dim)
+
+
+@pytest.mark.parametrize("offset", range(8))
+def test_rows_at_each_alignment(kernel_device, offset):
+    for length in (3, 9, 100, 1021):
+        input = relaid(random((3, length), torch.bfloat16, kernel_device), offset=offset)
+        out = relaid(torch.empty_like(input), offset=offset)
+        with _plans.forced(strategy="rows", lanes=8 if length < 1000 else 128):
+            check("logsumexp", input, 1)
+            check("softmax", input.detach(), 1, out=out)
+            assert _plans.last()["access"] == "vector"
+
+
+@pytest.mark.parametrize("plan", [{}, *JOINS])
+@pytest.mark.parametrize(
+    ("shape", "dims"), [((37, 3, 131), (0, 2)), ((300, 5, 2), (0, 2)), ((9, 4, 7, 40), (0, 2))]
+)
+def test_several_dims(kernel_device, shape, dims, plan):
+    with _plans.forced(**plan):
+        check("logsumexp", random(shape, torch.float32, kernel_device), dims)
+
+
+def test_more_dims_than_a_launch_usually_holds(device):
+    input = random((2,) * 14, torch.float32, device)
+    check("logsumexp", input, tuple(range(0, 14, 2)), scale=0.3)
+    check("softmax", relaid(input, order=[*range(0, 14, 2), *range(1, 14, 2)]), 5)
