@@ -8,12 +8,15 @@ from functools import cache
 import torch
 
 Call = Callable[[], object]
+HEAD_START_CYCLES = 500_000  # for each call
 
 
 def device_time(call: Call, calls: int = 10) -> float:
     """Launches back to back, between two CUDA events."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()  # keeps the GPU busy while the host queues the first timed launch
+    # The GPU spins while the host queues the batch, so that a slow host leaves no gaps in it.
+    torch.cuda._sleep(HEAD_START_CYCLES * calls)
+    call()
     start.record()
     for _ in range(calls):
         call()

@@ -13,7 +13,17 @@ from workloads import FUSED, LOGSUMEXP, NEIGHBOURS, SOFTMAX, Workload
 
 from fusedops import _plans
 
-SHOWN = ("strategy", "access", "threads", "lanes", "splits", "join", "resident_tiles", "groups")
+SHOWN = (
+    "strategy",
+    "access",
+    "threads",
+    "lanes",
+    "splits",
+    "join",
+    "resident_tiles",
+    "groups",
+    "ahead",
+)
 
 
 def variations(chosen: dict, length: int) -> Iterator[dict]:
@@ -21,6 +31,13 @@ def variations(chosen: dict, length: int) -> Iterator[dict]:
     lanes_to_try = [lanes for lanes in near if 1 <= lanes <= min(256, length)]
     splits_to_try = {max(1, int(chosen["splits"] * f)) for f in (0.25, 0.5, 0.75, 1, 1.5, 2, 4)}
     walk = chosen["strategy"] if chosen["strategy"] in ("rows", "columns") else None
+    for tiles in (1, 2, 4):
+        yield {"resident_tiles": tiles}
+    if chosen["strategy"] == "rows" and length > 16384:
+        for splits, waves in itertools.product(
+            {chosen["splits"], chosen["splits"] * 2}, (0.25, 0.5, 0.75, 1, 1.5)
+        ):
+            yield {"splits": splits, "ahead": int(waves * 264 / splits)}
     for threads in (64, 128, 256):
         yield {"strategy": "registers", "threads": threads}
         for lanes, groups in itertools.product((1, 2, 4, 8), (1, 2, 4, 8)):
@@ -77,6 +94,7 @@ def tune(workload: Workload) -> None:
 
 
 if __name__ == "__main__":
+    torch.autograd.set_multithreading_enabled(False)
     print(torch.cuda.get_device_name(), "columns:", *SHOWN)
     for each in [*LOGSUMEXP, *SOFTMAX, *FUSED, *NEIGHBOURS]:
         if "".join(sys.argv[1:]) in str(each):

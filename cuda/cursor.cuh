@@ -38,8 +38,8 @@ FO_DEVICE Cursor origin(const Params<Real>& p) {
 }
 
 // The start of a unit's first slice. `width` counts its slices, 0 for a unit past the end.
-template <Walk kWalk, int kWidth, class Real>
-FO_DEVICE Cursor find_unit(const Params<Real>& p, int64_t unit) {
+template <Walk kWalk, int kWidth, class P>
+FO_DEVICE Cursor find_unit(const P& p, int64_t unit) {
   Cursor cursor = origin(p);
   const bool exists = unit < p.units;
   int64_t place = unit;
@@ -65,15 +65,16 @@ FO_DEVICE Cursor find_unit(const Params<Real>& p, int64_t unit) {
 }
 
 // How many of `count` items fall to `lane`, when the axis lanes take them in turn.
-template <class Real>
-FO_DEVICE int share_of(const Params<Real>& p, int64_t count, int lane) {
+template <class P>
+FO_DEVICE int share_of(const P& p, int64_t count, int lane) {
   const uint64_t padded = count + (p.axis_lanes - 1 - lane);
-  return int(p.axis_lane_bits >= 0 ? padded >> p.axis_lane_bits : padded / uint32_t(p.axis_lanes));
+  return int(kIsSimple<P> || p.axis_lane_bits >= 0 ? padded >> p.axis_lane_bits
+                                                   : padded / uint32_t(p.axis_lanes));
 }
 
 // Moves a unit's cursor to a lane's first pack. Rows skip `head` elements first.
-template <Walk kWalk, int kWidth, class Real>
-FO_DEVICE Cursor find_packs(const Params<Real>& p, Cursor cursor, int lane, int head) {
+template <Walk kWalk, int kWidth, class P>
+FO_DEVICE Cursor find_packs(const P& p, Cursor cursor, int lane, int head) {
   const fo_dim& axis = p.dims[kAxis];
   const int64_t length = cursor.width > 0 ? axis.size - head : 0;
   if constexpr (kWalk == Walk::kColumns) {
@@ -81,7 +82,7 @@ FO_DEVICE Cursor find_packs(const Params<Real>& p, Cursor cursor, int lane, int 
     cursor.step(axis, lane);
   } else {
     // A lone lane weaves nothing, but its row may still end within a pack.
-    const bool whole_packs = p.weave == 1 && (p.axis_lanes > 1 || p.peel > 0);
+    const bool whole_packs = kIsSimple<P> || (p.weave == 1 && (p.axis_lanes > 1 || p.peel > 0));
     const int count = share_of(p, whole_packs ? uint64_t(length) / kWidth : length, lane);
     cursor.packs = whole_packs ? count : int(unsigned(count + kWidth - 1) / kWidth);
     cursor.width = whole_packs ? kWidth : count - (cursor.packs - 1) * kWidth;

@@ -1,13 +1,16 @@
 // From a plan to the one kernel that it names.
 //
-// An operator is a struct with kInputs, kFiller, kMaps and State<Real>. One that reduces has
-// finish. One that maps has Map<Real>, make_maps, masked_result, prefetch_slices and kReadsStats,
-// and with that maps_from_stats.
+// An operator is a struct with kInputs, kFiller, kMaps, kReadsStats and State<Real>. One that
+// reduces has finish. One that maps has Map<Real>, make_maps, masked_result and prefetch_slices,
+// and maps_from_stats if it reads them.
 #pragma once
 
 #include "skeleton_packed.cuh"
 #include "skeleton_registers.cuh"
 #include "skeleton_team.cuh"
+#include "tile_general.cuh"
+#include "tile_scalar.cuh"
+#include "tile_vector.cuh"
 
 namespace fo {
 
@@ -29,24 +32,38 @@ class Dispatch {
   fo_error* error;
 
  private:
-  template <auto kKernel, class Real = float>
-  bool start() const {
+  template <auto kKernel, class P>
+  bool start(const P& params) const {
     const LaunchShape shape = {plan.blocks,          plan.threads,
                                plan.shared_bytes,    plan.join == FO_CLUSTER ? plan.splits : 1,
                                plan.join == FO_GRID, plan.early_launch};
-    return launch<kKernel>(make_params<Real>(job, plan, where), shape, where, error);
+    return launch<kKernel>(params, shape, where, error);
+  }
+
+  template <auto kKernel>
+  bool start() const {
+    return start<kKernel>(make_params<float>(job, plan, where));
+  }
+
+  template <Walk kWalk, class Tile, class P>
+  bool reducing(const P& params) const {
+    if constexpr (Op::kMaps) {
+      return start<normalise_kernel<Op, kWalk, Tile, P>>(params);
+    } else {
+      return start<reduce_kernel<Op, kWalk, Tile, P>>(params);
+    }
   }
 
   template <Walk kWalk, class Tile>
   bool team() const {
-    if constexpr (Op::kMaps) {
-      if constexpr (Op::kReadsStats) {
-        if (fo_reads_stats(&job)) return start<map_kernel<Op, kWalk, Tile>, typename Tile::Real>();
-      }
-      return start<normalise_kernel<Op, kWalk, Tile>, typename Tile::Real>();
-    } else {
-      return start<reduce_kernel<Op, kWalk, Tile>, typename Tile::Real>();
+    const auto params = make_params<typename Tile::Real>(job, plan, where);
+    if constexpr (Op::kReadsStats) {
+      if (fo_reads_stats(&job)) return start<map_kernel<Op, kWalk, Tile>>(params);
     }
+    if constexpr (kWalk == Walk::kRows && Tile::kAccess == FO_VECTOR) {
+      if (SimpleRows::fits(params)) return reducing<kWalk, Tile>(SimpleRows{params});
+    }
+    return reducing<kWalk, Tile>(params);
   }
 
   template <class Real>
@@ -55,15 +72,21 @@ class Dispatch {
     return team<Walk::kColumns, GeneralTile<Op, Real, Walk::kColumns>>();
   }
 
-  template <class T, int kDepth>
+  template <class T, int kDepth = 4>
   bool registers() const {
-    if (plan.access == FO_VECTOR) return start<registers_kernel<Op, VectorTile<Op, T, kDepth>>>();
+    if constexpr (kDepth < (Op::kInputs == 1 ? FO_LONG_REGISTER_AXIS : FO_REGISTER_AXIS)) {
+      if (plan.depth > kDepth) return registers<T, kDepth + 4>();
+    }
+    if constexpr (kDepth <= FO_REGISTER_AXIS || !Op::kMaps) {
+      if (plan.access == FO_VECTOR) return start<registers_kernel<Op, VectorTile<Op, T, kDepth>>>();
+    }
     return start<registers_kernel<Op, ScalarTile<Op, T, kDepth>>>();
   }
 
   template <class T>
   bool plain() const {
     if (plan.strategy == FO_PACKED) return start<packed_kernel<Op, T>>();
+    if (plan.access == FO_SCALED) return team<Walk::kRows, ScaledTile<Op, T>>();
     if (plan.strategy == FO_ROWS) return team<Walk::kRows, VectorTile<Op, T>>();
     if (plan.strategy == FO_COLUMNS) {
       return plan.access == FO_VECTOR ? team<Walk::kColumns, VectorTile<Op, T>>()
@@ -72,8 +95,7 @@ class Dispatch {
     if (plan.access == FO_SINGLE) {
       return start<registers_kernel<Op, ScalarTile<Op, T, FO_REGISTER_AXIS, 1>>>();
     }
-    return plan.depth == FO_REGISTER_AXIS ? registers<T, FO_REGISTER_AXIS>()
-                                          : registers<T, FO_REGISTER_AXIS / 2>();
+    return registers<T>();
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "states.cuh"
-#include "tiles.cuh"
+#include "tile_vector.cuh"
 
 namespace fo {
 
@@ -47,12 +47,16 @@ struct RowEdges {
     });
   }
 
+  FO_DEVICE float get(const Params<float>& p, int input, int edge) const {
+    return rounded_product(widen(items[input][edge]), p.scale);
+  }
+
   template <class State>
   FO_DEVICE void add_to(const Params<float>& p, State& state) const {
     if (p.peel == 0) return;
     PlainBatch<Op::kInputs, 2> batch;
     FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) {
-      batch.values[i / 2][i % 2] = widen(items[i / 2][i % 2]);
+      batch.values[i / 2][i % 2] = get(p, i / 2, i % 2);
     }
     state.absorb(p, batch);
   }
@@ -61,19 +65,24 @@ struct RowEdges {
   FO_DEVICE void write(const Params<float>& p, const Cursor& row, int lane, const Map& map) const {
     if (p.peel == 0) return;
     for_each(p, row, lane, [&](int edge, int64_t offset) {
-      const float result = map(p, [&](int input) { return widen(items[input][edge]); });
+      const float result = map(p, [&](int input) { return get(p, input, edge); }) * p.factor;
       store(row.at[FO_OUTPUT] + offset, round_to<T>(result));
     });
   }
 };
 
-template <class Op, Walk kWalk, class Tile>
+template <class Op, Walk kWalk, class Tile, class P>
 struct EdgesFor {
   using Type = NoEdges;
 };
 
 template <class Op, class T>
-struct EdgesFor<Op, Walk::kRows, VectorTile<Op, T>> {
+struct EdgesFor<Op, Walk::kRows, VectorTile<Op, T>, Params<float>> {
+  using Type = RowEdges<Op, T>;
+};
+
+template <class Op, class T>
+struct EdgesFor<Op, Walk::kRows, ScaledTile<Op, T>, Params<float>> {
   using Type = RowEdges<Op, T>;
 };
 

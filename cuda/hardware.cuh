@@ -31,6 +31,15 @@ FO_DEVICE float reciprocal_approx(float x) {
   return x;
 }
 
+// Never fused with a later addition.
+FO_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// Byte i of the result is the top bit of byte (selector >> 4 * i) % 4, eight times over.
+FO_DEVICE uint32_t spread_top_bits(uint32_t word, uint32_t selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(selector | 0x8888));
+  return word;
+}
+
 FO_DEVICE float widen_f16(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -164,6 +173,16 @@ FO_DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
 #if __CUDA_ARCH__ >= 900
 FO_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 
+// For a thread that has written nothing that its peers need: it spares a memory fence.
+FO_DEVICE void arrive_at_cluster_unordered() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Both the address and the size are multiples of 16.
+FO_DEVICE void prefetch_run(const char* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 FO_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 FO_DEVICE const char* shared_memory_of(int cluster_rank) {
@@ -178,6 +197,8 @@ FO_DEVICE void wait_for_earlier_kernels() {
 #else
 // Code built for an older card reports no clusters and no early launch, so no plan gets here.
 FO_DEVICE void arrive_at_cluster() { __trap(); }
+FO_DEVICE void arrive_at_cluster_unordered() { __trap(); }
+FO_DEVICE void prefetch_run(const char*, int) {}
 FO_DEVICE void wait_for_cluster() { __trap(); }
 FO_DEVICE const char* shared_memory_of(int) { return shared_memory(); }
 FO_DEVICE void wait_for_earlier_kernels() {}

@@ -7,6 +7,7 @@ namespace fo {
 struct LogSumExp {
   static constexpr int kInputs = 1;
   static constexpr bool kMaps = false;
+  static constexpr bool kReadsStats = false;
   static constexpr Filler kFiller = Filler::kMinusInfinity;
   template <class Real>
   using State = MaxSum<Real>;

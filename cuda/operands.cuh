@@ -53,6 +53,11 @@ FO_DEVICE void read_values(const Operand& operand, const char* from, uint32_t pr
   });
 }
 
+// Sets the top bit of each byte that is not zero. Its other bits mean nothing.
+FO_DEVICE uint32_t flag_true_bytes(uint32_t word) {
+  return ((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word;
+}
+
 // The present elements that a mask keeps.
 template <int kDepth, int kWidth>
 FO_DEVICE uint32_t read_mask(const Operand& operand, const char* from, uint32_t present) {
@@ -64,8 +69,8 @@ FO_DEVICE uint32_t read_mask(const Operand& operand, const char* from, uint32_t 
       if (has_bit(present, k * kWidth)) words[k] = load<uint32_t>(from);
     }
     FO_UNROLL for (int k = 0; k < kDepth; ++k) {
-      // The top bit of each byte that is not zero; the product then lines the four up.
-      const uint32_t tops = (((words[k] & 0x7f7f7f7f) + 0x7f7f7f7f) | words[k]) & 0x80808080;
+      // The product lines the four flags up.
+      const uint32_t tops = flag_true_bytes(words[k]) & 0x80808080;
       kept |= (tops * 0x00204081 >> 28) << (k * kWidth);
     }
   } else {

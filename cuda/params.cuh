@@ -1,6 +1,8 @@
 // A job and its plan as a kernel receives them.
 #pragma once
 
+#include <type_traits>
+
 #include "launch.cuh"
 
 namespace fo {
@@ -30,7 +32,7 @@ struct Params {
   int axis_lanes;
   int axis_lane_bits;  // negative if that is no power of two
   int segment_lanes;
-  int peel, cached_tiles, scratch_bytes, groups;
+  int peel, cached_tiles, scratch_bytes, groups, ahead;
   int64_t segments, stats_gap;
   char* workspace;
   Real scale, factor;
@@ -39,6 +41,23 @@ struct Params {
 };
 
 static_assert(sizeof(Params<double>) <= 4096, "the limit on a kernel's arguments");
+
+// Short aligned rows of a matrix, where a thread's set-up weighs most. These constants hide the
+// members of the same name, so a kernel compiled for them drops all that other plans need.
+struct SimpleRows : Params<float> {
+  static constexpr int splits = 1, join = FO_UNJOINED, ahead = 0;
+  static constexpr int kept_end = kLine + 1, dims_end = kLine + 1;
+  static constexpr int segments = 1, segment_lanes = 1;
+  static constexpr int weave = 1, peel = 0;
+
+  static bool fits(const Params<float>& p) {
+    return p.splits == splits && p.dims_end == dims_end && p.peel == peel && p.ahead == ahead &&
+           p.axis_lanes <= FO_WARP;
+  }
+};
+
+template <class P>
+constexpr bool kIsSimple = std::is_same_v<P, SimpleRows>;
 
 template <class Real>
 void describe_operands(const fo_job& job, const fo_plan& plan, Params<Real>* p) {
@@ -75,6 +94,7 @@ Params<Real> make_params(const fo_job& job, const fo_plan& plan, const fo_launch
   p.cached_tiles = plan.cached_tiles;
   p.scratch_bytes = plan.scratch_bytes;
   p.groups = plan.groups;
+  p.ahead = plan.ahead;
   p.segments = layout.segments;
   p.stats_gap = job.stats_gap;
   p.workspace = static_cast<char*>(where.workspace);

@@ -98,7 +98,7 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
   wait_for_own_copies();
   sync_block();  // or a thread reads a slice that its neighbours are still copying in
 
-  const Team team = {1, 1 << p.lane_bits};
+  const WarpTeam team = {1, 1 << p.lane_bits};
   const int lane = threadIdx.x & (team.span - 1);
   // Every thread goes round equally often, because the shuffles need whole warps.
   FO_NO_UNROLL for (int round = 0; round < groups * inner; round += 1 << p.unit_bits) {
@@ -117,7 +117,7 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
     if constexpr (Op::kMaps) Op::prefetch_slices(p, unit);
     State states[1] = {State::empty()};
     own.add_to(p, states[0]);
-    if (team.has_company()) State::unite(states, team.within_warp());
+    if (team.has_company()) State::unite(states, team);
     if constexpr (Op::kMaps) {
       typename Op::template Map<float> maps[1];
       Op::make_maps(p, unit, states, maps);

@@ -5,9 +5,15 @@
 
 namespace fo {
 
-// No bound on registers: two inputs of eight 16-byte packs take 64 by themselves.
+// Left alone, the compiler takes up to twice the registers that the tile needs.
 template <class Op, class Tile>
-FO_KERNEL(1)
+constexpr int resident_blocks_for() {
+  constexpr int held = Op::kInputs * Tile::kDepth * 4 + (Op::kMaps ? 3 * Tile::kWidth + 8 : 0);
+  return held <= 32 ? 4 : held <= 48 ? 3 : held <= 80 ? 2 : 1;
+}
+
+template <class Op, class Tile>
+FO_KERNEL((resident_blocks_for<Op, Tile>()))
 void registers_kernel(FO_PARAMS(Params<float>) p) {
   using State = typename Op::template State<float>;
   const int64_t unit = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;

@@ -11,8 +11,9 @@ template <Walk kWalk, class Tile>
 constexpr int kSlicesOf = kWalk == Walk::kColumns ? Tile::kWidth : 1;
 
 template <class Tile, class State, int kSlices>
-FO_DEVICE void absorb_tile(const Params<typename Tile::Real>& p, const Tile& tile,
+FO_DEVICE void absorb_tile(const Params<typename Tile::Real>& p, Tile& tile,
                            State (&states)[kSlices]) {
+  if constexpr (Tile::kAccess == FO_SCALED) tile.hide_masked(p);
   FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].absorb(p,
                                                                TileBatch<Tile, kSlices>{tile, s});
 }
@@ -25,10 +26,26 @@ FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& curs
   });
 }
 
+// A cluster's blocks all wait, then all store. This keeps memory reading meanwhile: each warp asks
+// for its part of the row that a cluster of the next wave will take.
+template <class Op>
+FO_DEVICE void prefetch_later_row(const Params<float>& p, const Seat& seat) {
+  if (p.ahead == 0 || seat.unit + p.ahead >= p.units || seat.rank % FO_WARP != 0) return;
+  const int row_bytes = int(p.dims[kAxis].size * p.dims[kAxis].stride[FO_INPUT]) - FO_VECTOR_BYTES;
+  const int share = (row_bytes / max(p.axis_lanes / FO_WARP, 1)) & -FO_VECTOR_BYTES;
+  FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+    const int operand = operand_of(input);
+    const char* row =
+        p.operand[operand].data + (seat.unit + p.ahead) * p.dims[kLine].stride[operand];
+    row += -reinterpret_cast<uintptr_t>(row) % FO_VECTOR_BYTES;
+    if (share > 0) prefetch_run(row + seat.rank / FO_WARP * share, share);
+  }
+}
+
 // One pass, and a result for each slice.
-template <class Op, Walk kWalk, class Tile>
-FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, false))
-void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
+template <class Op, Walk kWalk, class Tile, class P>
+FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, 0))
+void reduce_kernel(FO_PARAMS(P) p) {
   using State = typename Op::template State<typename Tile::Real>;
   const Seat seat = find_seat<kWalk>(p);
   State states[kSlicesOf<kWalk, Tile>];
@@ -45,10 +62,10 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   FO_NO_UNROLL for (; index < p.segments; index += p.segment_lanes) {
     // Found anew, or each operand's pointer would take registers twice.
     int64_t unit = seat.unit;
-    forget_origin(unit);
+    if constexpr (!kIsSimple<P>) forget_origin(unit);
     Cursor segment = find_unit<kWalk, Tile::kWidth>(p, unit);
     segment.seek(p.dims, p.kept_end, p.dims_end, index);
-    const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, segment, lane);
+    const typename EdgesFor<Op, kWalk, Tile, P>::Type edges(p, segment, lane);
     const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, segment, lane, edges.head);
     FO_NO_UNROLL for (int first = 0; first < cursor.packs; first += Tile::kDepth) {
       Tile tile;
@@ -64,9 +81,9 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
 
 // Two passes, and a result for each element. The second runs backwards: its first tile is still in
 // registers, and the tiles that shared memory could not hold are the likeliest to be in L2.
-template <class Op, Walk kWalk, class Tile>
-FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, true))
-void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
+template <class Op, Walk kWalk, class Tile, class P>
+FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, Op::kInputs))
+void normalise_kernel(FO_PARAMS(P) p) {
   using State = typename Op::template State<typename Tile::Real>;
   using Cache = TileCache<Op, Tile>;
   constexpr int kSlices = kSlicesOf<kWalk, Tile>;
@@ -75,7 +92,7 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   const Cursor unit = find_unit<kWalk, Tile::kWidth>(p, seat.unit);
   wait_for_earlier_kernels();
   Op::prefetch_slices(p, unit);
-  const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, unit, seat.rank);
+  const typename EdgesFor<Op, kWalk, Tile, P>::Type edges(p, unit, seat.rank);
   const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, unit, seat.rank, edges.head);
   const int last = unsigned(max(cursor.packs - 1, 0)) / kDepth;
   const int cached = min(p.cached_tiles, last);
@@ -97,8 +114,10 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
     FO_NO_UNROLL for (int index = 0; index < cached; ++index) {
       Tile fetched;
       cache.restore(index, fetched);
+      fetched.refresh(p, cursor, index * kDepth);
       absorb_tile(p, fetched, states);
     }
+    if constexpr (kWalk == Walk::kRows && !kIsSimple<P>) prefetch_later_row<Op>(p, seat);
   }
   edges.add_to(p, states[0]);
   join_team(p, seat, states, false);
@@ -121,14 +140,14 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
 
 // The second pass alone, from saved stats. Its threads share nothing.
 template <class Op, Walk kWalk, class Tile>
-FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, false))
+FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, 0))
 void map_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   constexpr int kSlices = kSlicesOf<kWalk, Tile>;
   const Seat seat = find_seat<kWalk>(p);
   const Cursor unit = find_unit<kWalk, Tile::kWidth>(p, seat.unit);
   wait_for_earlier_kernels();
   Op::prefetch_slices(p, unit);
-  const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, unit, seat.rank);
+  const typename EdgesFor<Op, kWalk, Tile, Params<float>>::Type edges(p, unit, seat.rank);
   const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, unit, seat.rank, edges.head);
   Tile tile;
   tile.load(p, cursor, 0);  // before the stats, so that both waits overlap

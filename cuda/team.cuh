@@ -6,6 +6,21 @@
 namespace fo {
 
 // A team's threads differ only in the bits of threadIdx.x from `step` up to below `span`.
+// Every lane combines in the same order, so all get the same bits.
+struct WarpTeam {
+  int step, span;
+
+  FO_DEVICE bool has_company() const { return span > step; }
+
+  // The whole warp must call it.
+  template <class Real, int kCount, class Combine>
+  FO_DEVICE void all_reduce(Array<Real, kCount>& values, Combine combine) const {
+    FO_NO_UNROLL for (int bit = step; bit < span; bit *= 2) {
+      FO_UNROLL for (Real& value : values.item) value = combine(value, shuffle_xor(value, bit));
+    }
+  }
+};
+
 struct Team {
   int step, span;
 
@@ -13,12 +28,10 @@ struct Team {
 
   FO_DEVICE Team within_warp() const { return {step, max(step, min(span, FO_WARP))}; }
 
-  // Every lane combines in the same order, so all get the same bits. The whole block must call it.
+  // The whole block must call it.
   template <class Real, int kCount, class Combine>
   FO_DEVICE void all_reduce(Array<Real, kCount>& values, Combine combine) const {
-    FO_NO_UNROLL for (int bit = step; bit < min(span, FO_WARP); bit *= 2) {
-      FO_UNROLL for (Real& value : values.item) value = combine(value, shuffle_xor(value, bit));
-    }
+    WarpTeam{step, min(span, FO_WARP)}.all_reduce(values, combine);
     const int stride = max(step, FO_WARP);
     if (span <= stride) return;
     auto* scratch = reinterpret_cast<Array<Real, kCount>*>(shared_memory());
@@ -46,8 +59,8 @@ struct Seat {
   int rank;   // in the whole team
 };
 
-template <Walk kWalk, class Real>
-FO_DEVICE Seat find_seat(const Params<Real>& p) {
+template <Walk kWalk, class P>
+FO_DEVICE Seat find_seat(const P& p) {
   Seat seat;
   const unsigned thread = threadIdx.x;
   if constexpr (kWalk == Walk::kRows) {
@@ -68,10 +81,13 @@ FO_DEVICE Seat find_seat(const Params<Real>& p) {
 
 // Leaves each thread the total of its whole team. With `first_block_only`, the other blocks of a
 // grid skip the merge. A kernel that calls this ends with leave_team.
-template <class Real, class State, int kSlices>
-FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states)[kSlices],
+template <class P, class State, int kSlices>
+FO_DEVICE void join_team(const P& p, const Seat& seat, State (&states)[kSlices],
                          bool first_block_only) {
-  if (seat.team.has_company()) State::unite(states, seat.team);
+  if constexpr (kIsSimple<P>) {
+    State::unite(states, WarpTeam{1, seat.team.span});
+  } else if (seat.team.has_company())
+    State::unite(states, seat.team);
   if (p.join == FO_UNJOINED) return;
 
   using Partial = Array<State, kSlices>;
@@ -102,12 +118,12 @@ FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states
     const Partial other = load<Partial>(block + seat.slot * sizeof(Partial));
     FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].merge(other.item[s]);
   }
-  if (clustered) arrive_at_cluster();
   if (mergers.has_company()) State::unite(states, mergers);
+  if (clustered) arrive_at_cluster_unordered();
 }
 
-template <class Real>
-FO_DEVICE void leave_team(const Params<Real>& p) {
+template <class P>
+FO_DEVICE void leave_team(const P& p) {
   // Or a block's shared memory is gone while a peer still reads its partial state.
   if (p.join == FO_CLUSTER) wait_for_cluster();
 }

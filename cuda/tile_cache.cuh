@@ -20,7 +20,7 @@ class TileCache {
 
  public:
   // Tiles that need no arithmetic on their way in are all fetched at once, past the registers.
-  static constexpr bool kFetches = Tile::kAccess == FO_VECTOR;
+  static constexpr bool kFetches = Tile::kAccess <= FO_SCALED;
 
   FO_DEVICE explicit TileCache(const Params<Real>& p)
       : own_(shared_memory() + p.scratch_bytes + threadIdx.x * sizeof(Word)) {}

@@ -38,8 +38,10 @@ def one_dim(dim: Any, ndim: int) -> list[int]:
 
 def several_dims(dim: Any, ndim: int) -> list[int]:
     """Sorted and counted from the left. An empty tuple means all, as in torch.sum."""
-    given = dim if isinstance(dim, (tuple, list)) else [dim]
-    dims = [_wrap(_index(each, "an int or a tuple of ints"), ndim) for each in given]
+    wanted = "an int or a tuple of ints"
+    if not isinstance(dim, (tuple, list)):
+        return [_wrap(_index(dim, wanted), ndim)][:ndim]
+    dims = [_wrap(_index(each, wanted), ndim) for each in dim]
     for position, each in enumerate(dims):
         if each in dims[:position]:
             raise RuntimeError(f"dim names {each} more than once: expected distinct dims")
@@ -60,14 +62,15 @@ def broadcast_shape(shapes: dict[str, Sequence[int]]) -> Shape:
         if not result:
             result = tuple(shape)
             continue
-        ndim = max(len(result), len(shape))
-        ours = (1,) * (ndim - len(result)) + result
-        theirs = (1,) * (ndim - len(shape)) + tuple(shape)
-        if any(a != 1 and b != 1 and a != b for a, b in zip(ours, theirs, strict=True)):
-            raise RuntimeError(
-                f"{name} has shape {list(shape)}: expected one that broadcasts with {list(result)}"
-            )
-        result = tuple(b if a == 1 else a for a, b in zip(ours, theirs, strict=True))
+        sizes = [1] * (len(shape) - len(result)) + list(result)
+        for dim, size in enumerate(shape, len(sizes) - len(shape)):
+            if sizes[dim] == 1:
+                sizes[dim] = size
+            elif size != 1 and size != sizes[dim]:
+                raise RuntimeError(
+                    f"{name} has shape {list(shape)}: expected one that broadcasts with {list(result)}"
+                )
+        result = tuple(sizes)
     return result
 
 

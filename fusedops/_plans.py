@@ -7,7 +7,7 @@ from . import _C
 
 _NAMES = {
     "strategy": [None, "serial", "registers", "packed", "rows", "columns"],
-    "access": [None, "vector", "scalar", "single", "general", "wide"],
+    "access": [None, "vector", "scaled", "scalar", "single", "general", "wide"],
     "join": [None, "unjoined", "cluster", "grid"],
 }
 _active: list[dict[str, int]] = [{}]

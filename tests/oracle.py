@@ -39,7 +39,7 @@ class Reference:
         self.scale = exact(scale) if torch.is_tensor(scale) else 1 if scale is None else scale
         product = self.input * self.scale
         shift = 0 if bias is None else exact(bias)
-        kept = torch.tensor(True) if mask is None else mask.cpu()
+        kept = torch.tensor(True) if mask is None else mask.cpu().view(torch.uint8) != 0
         self.scores = torch.where(kept, product + shift, -math.inf)
         self.kept = kept.expand(self.scores.shape)
         self.dims = dim if isinstance(dim, tuple) else (dim,)

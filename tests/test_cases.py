@@ -76,7 +76,7 @@ def test_masked_entry_has_no_effect(device, hidden):
             assert_is(gradient, [slope, -slope, 0])
 
 
-@pytest.mark.parametrize(("name", "value"), zip(OPERATORS, [-INF, 0, -INF], strict=True))
+@pytest.mark.parametrize(("name", "value"), list(zip(OPERATORS, [-INF, 0, -INF], strict=True)))
 def test_slice_that_the_mask_empties(device, name, value):
     x = random((2, 300), device=device)
     result = getattr(fusedops, name)(x, 1, mask=torch.tensor([[True], [False]], device=device))

@@ -14,7 +14,7 @@ plans = st.fixed_dictionaries(
     {},
     optional={
         "strategy": st.sampled_from(["registers", "packed", "rows", "columns"]),
-        "access": st.sampled_from(["vector", "scalar", "single", "general", "wide"]),
+        "access": st.sampled_from(["vector", "scaled", "scalar", "single", "general", "wide"]),
         "join": st.sampled_from(["cluster", "grid"]),
         "threads": st.sampled_from([32, 64, 256]),
         "lanes": st.sampled_from([1, 2, 8, 32, 64, 256]),

@@ -1,5 +1,6 @@
 """Each CUDA kernel, forced, on inputs that end inside a pack, a tile and a block."""
 
+import itertools
 import math
 
 import pytest
@@ -102,6 +103,35 @@ def test_special_values(kernel_device, shape, dim, plan):
         with _plans.forced(**plan):
             for name in OPERATORS:
                 check(name, input.to(kernel_device), dim)
+
+
+@pytest.mark.parametrize("length", [9, 12, 13, 16])
+def test_long_register_axis(kernel_device, length):
+    for dtype, width in itertools.product(PLAIN_DTYPES, (1096, 1031)):
+        with _plans.forced(strategy="registers"):
+            input = random((length, width), dtype, kernel_device)
+            fusedops.logsumexp(input, 0)
+            assert _plans.last()["strategy"] == "registers"
+            for name in OPERATORS:
+                check(name, input, 0)
+
+
+@pytest.mark.parametrize("plan", JOINS)
+@pytest.mark.parametrize(("width", "masked"), [(40, True), (9000, True), (9001, False)])
+def test_scaled_rows(kernel_device, width, masked, plan):
+    for dtype in PLAIN_DTYPES:
+        input = random((2, 3, width), dtype, kernel_device, grad=False)
+        mask = None
+        if masked:
+            # Any byte but 0 is true.
+            bytes = torch.tensor([0, 1, 2, 128], dtype=torch.uint8)[torch.randint(4, (2, 1, width))]
+            bytes[1] = 0
+            mask = bytes.to(kernel_device).view(torch.bool)
+            input = torch.where(bytes.to(kernel_device) != 0, input, math.nan)
+        with _plans.forced(strategy="rows", lanes=32, **plan):
+            for name in OPERATORS:
+                check(name, input.requires_grad_(), 2, scale=0.3, mask=mask)
+                assert _plans.last()["access"] == "scaled"
 
 
 @pytest.mark.parametrize("offset", range(8))

@@ -30,13 +30,20 @@ static int64_t packed_group_bytes(const fo_job* job) {
   return axis_length(job) * packed_inner(job) * fo_itemsize(job->dtype[FO_INPUT]);
 }
 
+static int longest_in_registers(const fo_planner* planner) {
+  const fo_kernel kernel = planner->job->kernel;
+  const bool holds_long =
+      kernel == FO_LOGSUMEXP || (kernel == FO_SOFTMAX && !fo_has_vector_columns(planner));
+  return holds_long ? FO_LONG_REGISTER_AXIS : FO_REGISTER_AXIS;
+}
+
 static bool can_serve(const fo_planner* planner, fo_strategy strategy) {
   const fo_job* job = planner->job;
   const bool plain_allowed = planner->request->access < FO_GENERAL;
   switch (strategy) {
     case FO_REGISTERS:
-      return axis_length(job) <= FO_REGISTER_AXIS && job->layout.segments == 1 && plain_allowed &&
-             !fo_reads_stats(job) && fo_is_plain(job);
+      return axis_length(job) <= longest_in_registers(planner) && job->layout.segments == 1 &&
+             plain_allowed && !fo_reads_stats(job) && fo_is_plain(job);
     case FO_PACKED:
       return packed_group_bytes(job) <= PACKED_GROUP && plain_allowed && fo_is_packable(job);
     default:
@@ -56,23 +63,27 @@ static fo_strategy choose_strategy(const fo_planner* planner) {
   const fo_job* job = planner->job;
   const fo_layout* layout = &job->layout;
   if (can_serve(planner, planner->request->strategy)) return planner->request->strategy;
-  const bool fits_registers = can_serve(planner, FO_REGISTERS);
+  const bool across = fo_is_inside(&layout->kept[0], &layout->reduced[0]);
+  const bool is_short = axis_length(job) <= FO_REGISTER_AXIS;
+  const bool fits_registers = (across || is_short) && can_serve(planner, FO_REGISTERS);
   if (fits_registers && layout->slices <= TINY_SLICES) return FO_REGISTERS;
+  // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
+  if (fits_registers && job->kernel == FO_LOGSUMEXP && !across) return FO_REGISTERS;
   if (prefers_packed(job) && can_serve(planner, FO_PACKED)) return FO_PACKED;
   if (fits_registers) return FO_REGISTERS;
   if (layout->slices == 1) return FO_ROWS;
-  const bool across = fo_is_inside(&layout->kept[0], &layout->reduced[0]);
   return across || axis_length(job) < SHORTEST_ROW ? FO_COLUMNS : FO_ROWS;
 }
 
 static void plan_registers(const fo_planner* planner, fo_plan* plan) {
   const bool tiny = planner->job->layout.slices <= TINY_SLICES;
-  if (fo_requested_or(planner->request->access, tiny ? FO_SINGLE : 0) == FO_SINGLE) {
+  const int64_t length = axis_length(planner->job);
+  if (fo_requested_or(planner->request->access, tiny ? FO_SINGLE : 0) == FO_SINGLE &&
+      length <= FO_REGISTER_AXIS) {
     plan->access = FO_SINGLE;
   }
   fo_plan_column_access(planner, plan);
-  const bool half = plan->access != FO_SINGLE && axis_length(planner->job) <= FO_REGISTER_AXIS / 2;
-  plan->depth = half ? FO_REGISTER_AXIS / 2 : FO_REGISTER_AXIS;
+  if (plan->access != FO_SINGLE) plan->depth = (int)fo_ceil_div(fo_max(length, 1), 4) * 4;
   plan->blocks = fo_ceil_div(plan->units, plan->threads);
 }
 
@@ -117,7 +128,7 @@ bool fo_make_plan(const fo_job* job, const fo_limits* limits, const fo_plan_requ
 
   const fo_planner planner = {job, limits, request};
   plan->strategy = choose_strategy(&planner);
-  const int threads = plan->strategy >= FO_ROWS ? FO_MAX_THREADS : FO_MAX_THREADS / 2;
+  const int threads = plan->strategy >= FO_ROWS ? FO_MAX_THREADS : FO_SMALL_BLOCK;
   plan->threads = (int)fo_clamp(fo_floor_pow2(fo_requested_or(request->threads, threads)), FO_WARP,
                                 FO_MAX_THREADS);
   if (plan->strategy == FO_REGISTERS) {

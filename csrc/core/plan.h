@@ -24,6 +24,7 @@ typedef enum {
 // A thread moves a pack of `width` elements at once, and a tile of `depth` packs between waits.
 typedef enum {
   FO_VECTOR = 1,  // one dtype, no options: 16-byte packs
+  FO_SCALED,      // the same along rows, with a positive number as scale and an aligned mask
   FO_SCALAR,      // one dtype, no options, any strides
   FO_SINGLE,      // the same with packs of one: the least delay for a tiny job
   FO_GENERAL,     // any dtypes, strides and options, in fp32
@@ -44,12 +45,16 @@ typedef enum { FO_STRIDED, FO_CONTIGUOUS, FO_REPEATED } fo_pack_form;
 #define FO_SCALAR_DEPTH(itemsize, inputs) ((itemsize) * (inputs) == 2 ? 8 : 4)
 #define FO_GENERAL_DEPTH(wide) ((wide) ? 2 : 4)
 #define FO_REGISTER_AXIS 8
+#define FO_LONG_REGISTER_AXIS 16  // for one input, unless vectors are held for a second pass
 #define FO_FEW_DIMS 6
 #define FO_MANY_DIMS 40
 #define FO_MAX_THREADS 256
-// Blocks that a multiprocessor is sure to hold: 64, 80 or 128 registers a thread, with no spills.
-#define FO_RESIDENT_BLOCKS(access, two_passes) \
-  ((access) == FO_WIDE ? 2 : (access) == FO_VECTOR && !(two_passes) ? 4 : 3)
+// Blocks that a multiprocessor is sure to hold, at 64, 80 or 128 registers a thread. `held` counts
+// the inputs that stay in registers for a second pass.
+#define FO_RESIDENT_BLOCKS(access, held)                             \
+  ((access) == FO_WIDE || ((access) == FO_SCALED && (held) == 2) ? 2 \
+   : (access) == FO_VECTOR && (held) == 0                        ? 4 \
+                                                                 : 3)
 
 // A unit is what one team reduces: a slice in rows, `width` neighbouring slices in columns.
 // A line is the run of slices along kept[0].
@@ -67,6 +72,7 @@ typedef struct {
   int64_t weave;     // distance between a pack's elements, along the axis (rows) or the line
   int peel;          // rows: single elements are taken up to a multiple of this many
   int cached_tiles;  // that a thread keeps in shared memory between its two passes
+  int ahead;         // rows: a cluster warms L2 with the row this far on, or 0
   int groups;        // packed: dense runs of whole slices that a block takes
   int scratch_bytes, shared_bytes;
   size_t workspace_bytes;
@@ -77,7 +83,7 @@ typedef struct {
 // Choices that tests and tuning take out of the planner's hands. 0 leaves a choice to it, and a
 // choice that can't serve the job is ignored.
 typedef struct {
-  int strategy, access, join, threads, lanes, splits, groups;
+  int strategy, access, join, threads, lanes, splits, groups, ahead;
   int resident_tiles;  // cached ones, plus the one in registers
 } fo_plan_request;
 

@@ -1,4 +1,6 @@
 // Finds the widest accesses that a job's dtypes, strides and addresses allow.
+#include <math.h>
+
 #include "core/integers.h"
 #include "core/plan_parts.h"
 
@@ -13,15 +15,18 @@ static bool has_many_dims(const fo_job* job) {
   return job->layout.kept_count + job->layout.reduced_count > FO_FEW_DIMS;
 }
 
-bool fo_is_plain(const fo_job* job) {
-  if (job->wide || has_many_dims(job) || job->scale != 1 || job->factor != 1) return false;
-  for (int operand = FO_SCALE; operand <= FO_FACTOR; ++operand) {
-    if (fo_has(job, operand)) return false;
-  }
+// One 16- or 32-bit dtype throughout, and no option that is a tensor, but for a mask.
+static bool is_uniform(const fo_job* job) {
+  if (job->wide || has_many_dims(job)) return false;
+  if (fo_has(job, FO_SCALE) || fo_has(job, FO_BIAS) || fo_has(job, FO_FACTOR)) return false;
   for (int i = 0; i < STREAM_COUNT; ++i) {
     if (fo_has(job, STREAMS[i]) && job->dtype[STREAMS[i]] != job->dtype[FO_INPUT]) return false;
   }
   return true;
+}
+
+bool fo_is_plain(const fo_job* job) {
+  return job->scale == 1 && job->factor == 1 && !fo_has(job, FO_MASK) && is_uniform(job);
 }
 
 // The bits in which the start of a run along `along` can differ between `operand` and `other`,
@@ -116,12 +121,29 @@ static void set_forms(const fo_job* job, const fo_dim* along, bool neighbours, f
   }
 }
 
+// A positive scale keeps the order of the elements, and leaves a masked one's -inf as it is.
+static bool allows_scaled(const fo_planner* planner, const fo_dim* axis) {
+  const fo_job* job = planner->job;
+  if (planner->request->access > FO_SCALED || !is_uniform(job)) return false;
+  if (!(job->scale > 0 && isfinite(job->scale) && isfinite(job->factor))) return false;
+  return !fo_has(job, FO_MASK) || (has_aligned_packs(job, axis, FO_MASK, vector_width(job)) &&
+                                   has_aligned_packs(job, axis, FO_INPUT, vector_width(job)));
+}
+
+bool fo_has_vector_columns(const fo_planner* planner) {
+  const fo_job* job = planner->job;
+  const fo_dim* line = &job->layout.kept[0];
+  return allows(planner, FO_VECTOR) && streams_are_in_step(job, line) &&
+         has_aligned_packs(job, line, FO_INPUT, vector_width(job));
+}
+
 void fo_plan_row_access(const fo_planner* planner, fo_plan* plan) {
   const fo_job* job = planner->job;
   const fo_dim* axis = &job->layout.reduced[0];
+  const bool plain = allows(planner, FO_VECTOR);
   bool neighbours = true;
-  if (allows(planner, FO_VECTOR) && streams_are_in_step(job, axis)) {
-    set_access(plan, FO_VECTOR, vector_width(job), FO_VECTOR_DEPTH);
+  if ((plain || allows_scaled(planner, axis)) && streams_are_in_step(job, axis)) {
+    set_access(plan, plain ? FO_VECTOR : FO_SCALED, vector_width(job), FO_VECTOR_DEPTH);
     plan->peel = has_aligned_packs(job, axis, FO_INPUT, plan->width) ? 0 : plan->width;
   } else {
     neighbours = set_general_access(planner, axis, plan);
@@ -139,8 +161,7 @@ void fo_plan_column_access(const fo_planner* planner, fo_plan* plan) {
   if (plan->access == FO_SINGLE) {
     set_access(plan, FO_SINGLE, 1, FO_REGISTER_AXIS);
     neighbours = true;
-  } else if (allows(planner, FO_VECTOR) && streams_are_in_step(job, line) &&
-             has_aligned_packs(job, line, FO_INPUT, vector_width(job))) {
+  } else if (fo_has_vector_columns(planner)) {
     set_access(plan, FO_VECTOR, vector_width(job), FO_VECTOR_DEPTH);
     neighbours = true;
   } else if (allows(planner, FO_SCALAR)) {

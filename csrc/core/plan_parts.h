@@ -4,6 +4,9 @@
 
 #include "core/plan.h"
 
+// Where nothing asks for more, since a multiprocessor refills sooner with small blocks.
+enum { FO_SMALL_BLOCK = 128 };
+
 typedef struct {
   const fo_job* job;
   const fo_limits* limits;
@@ -21,6 +24,7 @@ static inline int64_t fo_requested_or(int requested, int64_t otherwise) {
 // plan_access.c: how a thread reads and writes.
 bool fo_is_plain(const fo_job* job);
 bool fo_is_packable(const fo_job* job);
+bool fo_has_vector_columns(const fo_planner* planner);
 void fo_plan_row_access(const fo_planner* planner, fo_plan* plan);
 void fo_plan_column_access(const fo_planner* planner, fo_plan* plan);
 

@@ -5,13 +5,19 @@
 enum {
   CACHE_LINE = 128,
   RESERVED_SHARED = 1024,  // that the driver takes from a multiprocessor for each block
-  // Tiles that a thread should have. More spread its set-up; fewer keep the blocks short.
-  TILES_TO_REDUCE = 4,
-  TILES_TO_MAP = 1,
-  // A block that holds more than this leaves too few neighbours to load while it computes.
-  RESIDENT_BYTES = 64 << 10,
+  // A thread's set-up costs about as much as one tile, so it should have two or more.
+  FEWEST_TILES = 2,
+  // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
+  ROW_TILES = 4,
+  COLUMN_TILES_TO_REDUCE = 64,
+  COLUMN_BYTES_TO_HOLD = 256,
+  // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
+  // a multiprocessor on Hopper. Half of it in twice the blocks takes 5 to 12% longer.
+  ROW_BYTES_TO_HOLD = 128 << 10,
   // With less for each thread than this, waiting for the whole grid costs more than it spreads.
-  TILES_WORTH_A_GRID = 4,
+  TILES_WORTH_A_GRID = 8,
+  // A long column's team is at most this tall, so that its block reads wide runs.
+  GRID_COLUMN_LANES = 8,
 };
 
 typedef struct {
@@ -31,42 +37,76 @@ static int64_t unit_blocks(const fo_plan* plan) {
   return fo_ceil_div(plan->units, plan->threads / plan->lanes);
 }
 
-static int64_t resident_blocks(const sizing* s) {
-  return (int64_t)s->planner->limits->multiprocessors *
-         FO_RESIDENT_BLOCKS(s->plan->access, s->two_passes);
+static int blocks_a_multiprocessor(const sizing* s) {
+  const int held = s->two_passes ? fo_input_count(s->planner->job) : 0;
+  return FO_RESIDENT_BLOCKS(s->plan->access, held);
 }
 
-static int64_t comfortable_tiles(const sizing* s) {
-  return fo_max(RESIDENT_BYTES / (s->plan->threads * s->tile_bytes), 1);
+static int64_t resident_blocks(const sizing* s) {
+  return (int64_t)s->planner->limits->multiprocessors * blocks_a_multiprocessor(s);
+}
+
+// The most tiles that a thread should keep between its passes.
+static int64_t tiles_to_hold(const sizing* s) {
+  const bool rows = s->plan->strategy == FO_ROWS;
+  return (rows ? ROW_BYTES_TO_HOLD / FO_MAX_THREADS : COLUMN_BYTES_TO_HOLD) / s->tile_bytes;
+}
+
+// Widens the teams of a job too small to fill the chip.
+static int64_t lanes_to_fill(const sizing* s, int64_t lanes, int64_t most) {
+  const int64_t full_chip = resident_blocks(s) * FO_MAX_THREADS;
+  while (lanes < most && s->plan->units * lanes < full_chip && tiles_a_thread(s, lanes) > 1) {
+    lanes *= 2;
+  }
+  return lanes;
+}
+
+static int64_t row_lanes(const sizing* s) {
+  const fo_plan* plan = s->plan;
+  const int64_t whole_tiles = s->steps * s->segments / plan->depth;
+  const bool general = plan->access >= FO_GENERAL;
+  // Enough lanes that one load of the team covers whole sectors.
+  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), plan->weave != 1 ? 8 : general ? 4 : 2);
+  // A general tile is half as long, and each operand adds to the set-up.
+  const int64_t each = general ? 4 * FEWEST_TILES : FEWEST_TILES / fo_input_count(s->planner->job);
+  int64_t lanes = fo_clamp(fo_floor_pow2(whole_tiles / each), fewest, FO_WARP);
+  lanes = fo_max(lanes, fo_floor_pow2(whole_tiles / fo_max(each, ROW_TILES)));
+  if (general && s->two_passes) {
+    lanes = fo_max(lanes, fo_floor_pow2(whole_tiles * s->tile_bytes / COLUMN_BYTES_TO_HOLD));
+  }
+  return lanes_to_fill(s, fo_min(lanes, plan->threads), plan->threads);
+}
+
+static int64_t column_lanes(const sizing* s) {
+  const fo_plan* plan = s->plan;
+  // Enough units side by side that one load of a warp covers whole cache lines.
+  const int64_t side_by_side = plan->weave == 1 ? CACHE_LINE / FO_VECTOR_BYTES : FO_WARP;
+  const int64_t most = plan->threads / fo_min(fo_ceil_pow2(plan->units_per_line), side_by_side);
+  // Where a line is too short for that, lanes make up the width.
+  const bool narrow = plan->units_per_line < side_by_side / 2;
+  const int64_t fewest = narrow ? fo_min(fo_floor_pow2(s->steps / plan->depth), most) : 1;
+  if (fo_reads_stats(s->planner->job)) return lanes_to_fill(s, fewest, most);
+
+  const int64_t each = s->two_passes ? tiles_to_hold(s) : COLUMN_TILES_TO_REDUCE;
+  int64_t lanes = fo_clamp(fo_ceil_pow2(fo_ceil_div(tiles_a_thread(s, 1), each)), fewest, most);
+  lanes = lanes_to_fill(s, lanes, most);
+  const int64_t blocks_at_most = fo_ceil_div(plan->units * most, plan->threads);
+  if (tiles_a_thread(s, most) > COLUMN_TILES_TO_REDUCE && blocks_at_most < 4 * resident_blocks(s) &&
+      s->planner->limits->grid_sync) {
+    // Few long columns go to one grid. With at least four splits each, it is nearly full.
+    const int64_t for_four_splits = resident_blocks(s) * plan->threads / (4 * plan->units);
+    const int64_t wide_enough = plan->threads / fo_ceil_pow2(plan->units_per_line);
+    lanes = fo_clamp(fo_floor_pow2(fo_min(for_four_splits, GRID_COLUMN_LANES)), wide_enough, most);
+  }
+  return lanes;
 }
 
 static void choose_lanes(const sizing* s) {
   fo_plan* plan = s->plan;
-  const fo_job* job = s->planner->job;
-  int64_t fewest = 1;
-  int64_t most = plan->threads;
-  if (plan->strategy == FO_ROWS) {
-    // Enough lanes that one load of the team covers whole sectors.
-    fewest = fo_min(fo_ceil_pow2(s->steps), plan->weave == 1 ? 4 : FO_WARP);
-  } else {
-    // Enough units side by side that one load of a warp covers whole cache lines.
-    const int64_t side_by_side = plan->weave == 1 ? CACHE_LINE / FO_VECTOR_BYTES : FO_WARP;
-    most = plan->threads / fo_min(fo_ceil_pow2(plan->units_per_line), side_by_side);
-    if (plan->units_per_line < side_by_side / 2) fewest = fo_floor_pow2(s->steps / plan->depth);
-  }
-  const int64_t tiles = fo_reads_stats(job) ? TILES_TO_MAP
-                        : s->two_passes     ? (plan->strategy == FO_ROWS ? 1 : comfortable_tiles(s))
-                        : plan->strategy == FO_ROWS ? TILES_TO_REDUCE
-                                                    : 16 * TILES_TO_REDUCE;
-  int64_t lanes = fo_clamp(fo_ceil_pow2(fo_ceil_div(tiles_a_thread(s, 1), tiles)), fewest, most);
-  if (fo_reads_stats(job) && plan->strategy == FO_COLUMNS) lanes = fo_clamp(1, fewest, most);
-  const int64_t full_chip = resident_blocks(s) * FO_MAX_THREADS;
-  while (lanes < most && plan->units * lanes < full_chip && tiles_a_thread(s, lanes) > 1) {
-    lanes *= 2;
-  }
-  lanes = fo_floor_pow2(fo_requested_or(s->planner->request->lanes, lanes));
+  const int64_t lanes = fo_requested_or(s->planner->request->lanes,
+                                        plan->strategy == FO_ROWS ? row_lanes(s) : column_lanes(s));
   // Each peeled element needs a lane of its own.
-  plan->lanes = (int)fo_clamp(lanes, fo_max(plan->peel, 1), plan->threads);
+  plan->lanes = (int)fo_clamp(fo_floor_pow2(lanes), fo_max(plan->peel, 1), plan->threads);
 }
 
 static void set_splits(const sizing* s, fo_join join, int64_t splits) {
@@ -85,29 +125,38 @@ static void choose_splits(const sizing* s) {
   const fo_plan_request* request = s->planner->request;
   const int64_t tiles = tiles_a_thread(s, plan->lanes);
   if (fo_reads_stats(s->planner->job)) {
-    const int64_t each = plan->strategy == FO_ROWS ? TILES_TO_MAP : 4 * TILES_TO_MAP;
-    set_splits(s, FO_UNJOINED, fo_requested_or(request->splits, fo_ceil_div(tiles, each)));
+    const int64_t each = plan->strategy == FO_ROWS ? FEWEST_TILES : 2 * FEWEST_TILES;
+    set_splits(s, FO_UNJOINED, fo_requested_or(request->splits, tiles / each));
     return;
   }
   if (request->splits > 0) {
     set_splits(s, request->join == FO_GRID ? FO_GRID : FO_CLUSTER, request->splits);
     return;
   }
-  const int64_t to_fill = fo_min(resident_blocks(s) / unit_blocks(plan), tiles);
-  int64_t to_hold = 1;
-  if (s->two_passes) {
-    to_hold = fo_ceil_div(tiles, comfortable_tiles(s));
-    // Rows accept crowded blocks, at twice the comfortable size, rather than a second read.
-    const int crowding = plan->strategy == FO_ROWS ? 2 : 1;
-    if (to_hold > (int64_t)crowding * limits->max_cluster) to_hold = 0;
-  }
-  const bool cluster_suffices =
-      to_hold > 0 && (to_fill <= limits->max_cluster ||
-                      tiles <= (int64_t)TILES_WORTH_A_GRID * limits->max_cluster);
-  if (cluster_suffices || !limits->grid_sync) {
-    set_splits(s, FO_CLUSTER, fo_max(to_fill, to_hold));
-  } else {
+  // The blocks that hold a unit between the passes, or 0. An eighth of it may be left to L2.
+  int64_t to_hold = s->two_passes ? fo_ceil_pow2(fo_ceil_div(tiles * 8, tiles_to_hold(s) * 9)) : 1;
+  if (to_hold > limits->max_cluster) to_hold = 0;
+  const int64_t blocks = unit_blocks(plan);
+  const int64_t to_fill = fo_min(resident_blocks(s) / blocks, tiles);
+  // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
+  const int64_t cluster_fill = fo_floor_pow2(
+      fo_clamp(to_fill, 1, fo_min(limits->multiprocessors * 2 / blocks, limits->max_cluster)));
+  const int64_t cluster = fo_max(cluster_fill, to_hold);
+  const bool grid_pays =
+      to_hold == 0 || (to_fill > cluster && tiles >= TILES_WORTH_A_GRID * cluster);
+  if (grid_pays && limits->grid_sync) {
     set_splits(s, FO_GRID, to_fill);
+  } else {
+    set_splits(s, FO_CLUSTER, cluster);
+  }
+}
+
+// Shrinks the blocks of a team that has no use for a large one.
+static void choose_threads(const sizing* s) {
+  fo_plan* plan = s->plan;
+  const int fewest = plan->strategy == FO_ROWS ? plan->lanes : plan->lanes * FO_WARP;
+  if (s->planner->request->threads == 0 && plan->splits == 1 && fewest <= FO_SMALL_BLOCK) {
+    plan->threads = FO_SMALL_BLOCK;
   }
 }
 
@@ -145,13 +194,13 @@ static void size_memory(const sizing* s) {
   const int layer_bytes = plan->threads * s->tile_bytes;
   if (s->two_passes) {
     const int64_t wanted = tiles_a_thread(s, plan->axis_lanes) - 1;
-    int64_t room = limits->shared_per_block;
-    if (plan->join == FO_GRID || wanted >= 2 * comfortable_tiles(s)) {
-      // A grid that waits must be resident all at once, and a stream needs its blocks too.
-      room = limits->shared_per_multiprocessor / FO_RESIDENT_BLOCKS(plan->access, true) -
-             RESERVED_SHARED;
-    }
-    const int64_t cached = fo_requested_or(s->planner->request->resident_tiles, wanted + 1) - 1;
+    // Two blocks, so that one loads while the other stores. A grid must be resident all at once.
+    const bool streams = wanted > 2 * tiles_to_hold(s);
+    const int sharers = plan->join == FO_GRID ? blocks_a_multiprocessor(s) : 2;
+    const int64_t room = fo_min(limits->shared_per_multiprocessor / sharers - RESERVED_SHARED,
+                                limits->shared_per_block);
+    const int64_t cached =
+        fo_requested_or(s->planner->request->resident_tiles, streams ? 1 : wanted + 1) - 1;
     plan->cached_tiles = (int)fo_max(fo_min(cached, (room - plan->scratch_bytes) / layer_bytes), 0);
   }
   plan->shared_bytes = plan->scratch_bytes + plan->cached_tiles * layer_bytes;
@@ -174,7 +223,11 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
   };
   choose_lanes(&s);
   choose_splits(&s);
+  choose_threads(&s);
   plan->blocks = unit_blocks(plan) * plan->splits;
   choose_axis_lanes(&s);
   size_memory(&s);
+  if (plan->strategy == FO_ROWS && plan->access <= FO_SCALED && job->layout.kept_count == 1) {
+    plan->ahead = planner->request->ahead;
+  }
 }

@@ -44,15 +44,20 @@ FO_FASTCALL(fo_py_softmax_backward);
 // pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
 PyObject* fo_py_bind_torch(PyObject* module, PyObject* hooks);
 FO_FASTCALL(fo_py_is_direct);
-// Views a tensor if a call on it needs nothing from PyTorch but memory. Sets no exception.
-bool fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
+// Views a tensor unless a call on it needs more from PyTorch than memory and a backward function.
+typedef enum { FO_DECLINED, FO_PLAIN, FO_NEEDS_GRADIENT } fo_shortcut;
+fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
+// Runs the shortcut again inside its autograd.Function, on the same three arguments.
+PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args);
 // A new contiguous tensor with the dtype and device of `like`, and `result`'s shape. Views it.
 PyObject* fo_new_torch_tensor(const fo_tensor* like, fo_tensor* result);
 PyObject* fo_torch_workspace_allocator(void);
 
 // shortcuts.c: the commonest calls on a PyTorch tensor, whole. None means: take the long way.
 FO_FASTCALL(fo_py_try_logsumexp);
+FO_FASTCALL(fo_py_try_logsumexp_backward);
 FO_FASTCALL(fo_py_try_softmax);
+FO_FASTCALL(fo_py_try_softmax_backward);
 
 // overrides.c: for tests and tuning.
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords);

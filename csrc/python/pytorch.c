@@ -16,6 +16,8 @@ enum {
   EMPTY_CPU,  // (shape, strides, dtype)
   EMPTY_CUDA,
   WORKSPACE,
+  APPLY_LOGSUMEXP,
+  APPLY_SOFTMAX,
   DTYPES,  // indexed by fo_dtype
   NAME_CURRENT_LEVEL,
   NAME_IS_META,
@@ -90,18 +92,22 @@ static bool is_current_device(int index) {
   return current == index;
 }
 
-bool fo_view_for_shortcut(PyObject* object, fo_tensor* tensor) {
-  if (!has_plain_type(object) || is_intercepted()) return false;
-  if (is_yes(PyObject_GetAttr(object, hooks[NAME_REQUIRES_GRAD])) &&
-      is_yes(PyObject_CallNoArgs(hooks[IS_GRAD_ENABLED]))) {
-    return false;
+fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor) {
+  if (!has_plain_type(object) || is_intercepted()) return FO_DECLINED;
+  if (!view_plain(object, tensor) || !fo_is_float(tensor->dtype)) return FO_DECLINED;
+  if (tensor->device.kind == FO_CUDA) {
+    const bool is_cast =
+        tensor->dtype < FO_F32 && is_yes(PyObject_CallNoArgs(hooks[IS_AUTOCAST_ENABLED]));
+    if (is_cast || !is_current_device(tensor->device.index)) return FO_DECLINED;
   }
-  if (!view_plain(object, tensor) || !fo_is_float(tensor->dtype)) return false;
-  if (tensor->device.kind == FO_CPU) return true;
-  if (tensor->dtype < FO_F32 && is_yes(PyObject_CallNoArgs(hooks[IS_AUTOCAST_ENABLED]))) {
-    return false;
-  }
-  return is_current_device(tensor->device.index);
+  const bool is_recorded = is_yes(PyObject_GetAttr(object, hooks[NAME_REQUIRES_GRAD])) &&
+                           is_yes(PyObject_CallNoArgs(hooks[IS_GRAD_ENABLED]));
+  return is_recorded ? FO_NEEDS_GRADIENT : FO_PLAIN;
+}
+
+PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args) {
+  PyObject* apply = hooks[kernel == FO_LOGSUMEXP ? APPLY_LOGSUMEXP : APPLY_SOFTMAX];
+  return PyObject_CallFunctionObjArgs(apply, args[0], args[1], args[2], NULL);
 }
 
 static bool set_item(PyObject* tuple, int index, int64_t value) {

@@ -43,7 +43,11 @@ void wait_for_cluster();
 bool run_grid(const std::function<void()>& kernel, const LaunchShape& shape, fo_error* error);
 
 inline void wait_for_earlier_kernels() {}
+inline void arrive_at_cluster_unordered() { arrive_at_cluster(); }
 inline void prefetch(const char*) {}
+inline void prefetch_run(const char* global, int bytes) {
+  check_access(global + bytes, 0, FO_VECTOR_BYTES);
+}
 inline char* settled(char* global) { return global; }
 template <class T>
 void forget_origin(T&) {}
@@ -52,6 +56,15 @@ inline int __clz(int value) { return __builtin_clz(value); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
+
+inline float rounded_product(float a, float b) { return a * b; }
+
+inline uint32_t spread_top_bits(uint32_t word, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= (word >> ((selector >> 4 * i) % 4 * 8 + 7) & 1) * 0xff << 8 * i;
+  return result;
+}
 
 inline void widen_pair(uint32_t pair, fo_dtype dtype, double* values) {
   fo_read_run(values, 2, reinterpret_cast<const char*>(&pair), 2, dtype);

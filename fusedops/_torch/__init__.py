@@ -5,8 +5,8 @@ import torch
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"PyTorch is {torch.__version__}: fusedops needs 2.10 or later")
 
-from . import hooks, slices
+from . import hooks, shortcuts, slices
 
-hooks.bind()
+hooks.bind(shortcuts.APPLIES)
 
 __all__ = ["slices"]

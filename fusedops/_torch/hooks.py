@@ -23,7 +23,7 @@ def _empty_strided(device: str) -> Callable[..., Any]:
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device}", public)
 
 
-def bind() -> None:
+def bind(applies: tuple[Callable[..., Any], ...]) -> None:
     interceptors = (
         torch._C._len_torch_dispatch_stack,
         torch._C._is_torch_function_mode_enabled,
@@ -44,6 +44,7 @@ def bind() -> None:
             _empty_strided("cpu"),
             _empty_strided("cuda"),
             workspace,
+            *applies,
             KERNEL_DTYPES,
             "_current_level",
             "is_meta",

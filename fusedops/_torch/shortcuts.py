@@ -1,0 +1,56 @@
+"""Autograd for the calls that csrc/python/shortcuts.c takes, with the least Python possible."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import _C
+from . import logsumexp, softmax
+
+
+class FusedLogsumexp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dim: int, keepdim: bool) -> Any:
+        ctx.save_for_backward(input)
+        ctx.dim = dim
+        return _C.try_logsumexp(input, dim, keepdim)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        (input,) = ctx.saved_tensors
+        result = (
+            None if is_dynamo_compiling() else _C.try_logsumexp_backward(input, upstream, ctx.dim)
+        )
+        if result is None:
+            scores = input, None, 1.0, None, None, [ctx.dim % input.ndim]
+            result = logsumexp.gradient(*scores, None, upstream, None, 1.0, input.dtype)
+        return result, None, None
+
+
+class FusedSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dim: int, log: bool) -> Any:
+        output = _C.try_softmax(input, dim, log)
+        ctx.save_for_backward(output)
+        ctx.options = dim, log
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        (output,), (dim, log) = ctx.saved_tensors, ctx.options
+        result = (
+            None if is_dynamo_compiling() else _C.try_softmax_backward(output, upstream, dim, log)
+        )
+        if result is None:
+            result = softmax.gradient(
+                output, None, [dim % output.ndim], log, upstream, None, 1.0, output.dtype
+            )
+        return result, None, None
+
+
+# Function.apply's Python wrapper only looks for torch.func, which the shortcut has ruled out.
+APPLIES = tuple(
+    super(torch.autograd.Function, each).apply for each in (FusedLogsumexp, FusedSoftmax)
+)  # type: ignore[misc]
