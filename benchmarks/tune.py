@@ -22,7 +22,6 @@ SHOWN = (
     "join",
     "resident_tiles",
     "groups",
-    "ahead",
 )
 
 
@@ -33,13 +32,10 @@ def variations(chosen: dict, length: int) -> Iterator[dict]:
     walk = chosen["strategy"] if chosen["strategy"] in ("rows", "columns") else None
     for tiles in (1, 2, 4):
         yield {"resident_tiles": tiles}
-    if chosen["strategy"] == "rows" and length > 16384:
-        for splits, waves in itertools.product(
-            {chosen["splits"], chosen["splits"] * 2}, (0.25, 0.5, 0.75, 1, 1.5)
-        ):
-            yield {"splits": splits, "ahead": int(waves * 264 / splits)}
     for threads in (64, 128, 256):
         yield {"strategy": "registers", "threads": threads}
+        for lanes in (1, 2, 4, 8, 16, 32):
+            yield {"strategy": "short_rows", "threads": threads, "lanes": lanes}
         for lanes, groups in itertools.product((1, 2, 4, 8), (1, 2, 4, 8)):
             yield {
                 "strategy": "packed",

@@ -45,25 +45,26 @@ class Dispatch {
     return start<kKernel>(make_params<float>(job, plan, where));
   }
 
-  template <Walk kWalk, class Tile, class P>
-  bool reducing(const P& params) const {
-    if constexpr (Op::kMaps) {
-      return start<normalise_kernel<Op, kWalk, Tile, P>>(params);
-    } else {
-      return start<reduce_kernel<Op, kWalk, Tile, P>>(params);
-    }
-  }
-
   template <Walk kWalk, class Tile>
   bool team() const {
     const auto params = make_params<typename Tile::Real>(job, plan, where);
     if constexpr (Op::kReadsStats) {
       if (fo_reads_stats(&job)) return start<map_kernel<Op, kWalk, Tile>>(params);
     }
-    if constexpr (kWalk == Walk::kRows && Tile::kAccess == FO_VECTOR) {
-      if (SimpleRows::fits(params)) return reducing<kWalk, Tile>(SimpleRows{params});
+    if constexpr (Op::kMaps) {
+      return start<normalise_kernel<Op, kWalk, Tile>>(params);
+    } else {
+      return start<reduce_kernel<Op, kWalk, Tile>>(params);
     }
-    return reducing<kWalk, Tile>(params);
+  }
+
+  template <class T>
+  bool short_rows() const {
+    const SimpleRows params = {make_params<float>(job, plan, where)};
+    if (plan.access == FO_SCALED) return start<short_rows_kernel<Op, ScaledTile<Op, T>>>(params);
+    if (plan.depth == 2) return start<short_rows_kernel<Op, VectorTile<Op, T, 2>>>(params);
+    if (plan.depth == 3) return start<short_rows_kernel<Op, VectorTile<Op, T, 3>>>(params);
+    return start<short_rows_kernel<Op, VectorTile<Op, T>>>(params);
   }
 
   template <class Real>
@@ -72,10 +73,10 @@ class Dispatch {
     return team<Walk::kColumns, GeneralTile<Op, Real, Walk::kColumns>>();
   }
 
-  template <class T, int kDepth = 4>
+  template <class T, int kDepth = 2>
   bool registers() const {
     if constexpr (kDepth < (Op::kInputs == 1 ? FO_LONG_REGISTER_AXIS : FO_REGISTER_AXIS)) {
-      if (plan.depth > kDepth) return registers<T, kDepth + 4>();
+      if (plan.depth > kDepth) return registers<T, FO_REGISTER_DEPTH(kDepth + 1)>();
     }
     if constexpr (kDepth <= FO_REGISTER_AXIS || !Op::kMaps) {
       if (plan.access == FO_VECTOR) return start<registers_kernel<Op, VectorTile<Op, T, kDepth>>>();
@@ -86,6 +87,7 @@ class Dispatch {
   template <class T>
   bool plain() const {
     if (plan.strategy == FO_PACKED) return start<packed_kernel<Op, T>>();
+    if (plan.strategy == FO_SHORT_ROWS) return short_rows<T>();
     if (plan.access == FO_SCALED) return team<Walk::kRows, ScaledTile<Op, T>>();
     if (plan.strategy == FO_ROWS) return team<Walk::kRows, VectorTile<Op, T>>();
     if (plan.strategy == FO_COLUMNS) {

@@ -71,18 +71,18 @@ struct RowEdges {
   }
 };
 
-template <class Op, Walk kWalk, class Tile, class P>
+template <class Op, Walk kWalk, class Tile>
 struct EdgesFor {
   using Type = NoEdges;
 };
 
 template <class Op, class T>
-struct EdgesFor<Op, Walk::kRows, VectorTile<Op, T>, Params<float>> {
+struct EdgesFor<Op, Walk::kRows, VectorTile<Op, T>> {
   using Type = RowEdges<Op, T>;
 };
 
 template <class Op, class T>
-struct EdgesFor<Op, Walk::kRows, ScaledTile<Op, T>, Params<float>> {
+struct EdgesFor<Op, Walk::kRows, ScaledTile<Op, T>> {
   using Type = RowEdges<Op, T>;
 };
 

@@ -25,6 +25,12 @@ FO_DEVICE float exp2_approx(float x) {
   return x;
 }
 
+// Within 2^-22, or 2 ulp if that is more.
+FO_DEVICE float log2_approx(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Within 1 ulp.
 FO_DEVICE float reciprocal_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -76,7 +82,16 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 }
 
-FO_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FO_DEVICE void end_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `pending` of this thread's batches are unfinished.
+FO_DEVICE void wait_for_copy_batches(int pending) {
+  asm volatile("cp.async.wait_group 6;" ::: "memory");
+  if (pending < 6) asm volatile("cp.async.wait_group 4;" ::: "memory");
+  if (pending < 4) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
 #else
 FO_DEVICE uint32_t round_to_f16_pair(float low, float high) {
   uint16_t halves[2];
@@ -109,7 +124,8 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
   *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
 }
 
-FO_DEVICE void wait_for_own_copies() {}
+FO_DEVICE void end_copy_batch() {}
+FO_DEVICE void wait_for_copy_batches(int) {}
 #endif
 
 // Hides a value's origin, so that the compiler recomputes what follows from it and keeps no copy.
@@ -178,11 +194,6 @@ FO_DEVICE void arrive_at_cluster_unordered() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
-// Both the address and the size are multiples of 16.
-FO_DEVICE void prefetch_run(const char* global, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-}
-
 FO_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 FO_DEVICE const char* shared_memory_of(int cluster_rank) {
@@ -198,7 +209,6 @@ FO_DEVICE void wait_for_earlier_kernels() {
 // Code built for an older card reports no clusters and no early launch, so no plan gets here.
 FO_DEVICE void arrive_at_cluster() { __trap(); }
 FO_DEVICE void arrive_at_cluster_unordered() { __trap(); }
-FO_DEVICE void prefetch_run(const char*, int) {}
 FO_DEVICE void wait_for_cluster() { __trap(); }
 FO_DEVICE const char* shared_memory_of(int) { return shared_memory(); }
 FO_DEVICE void wait_for_earlier_kernels() {}

@@ -17,7 +17,16 @@ struct LogSumExp {
                                const MaxSum<Real> (&states)[kSlices]) {
     const uint32_t present = low_bits(unit.width);
     Real results[1][kSlices];
-    FO_UNROLL for (int s = 0; s < kSlices; ++s) results[0][s] = states[s].max + log(states[s].sum);
+    // Over a few ranks the log is most of the work, and 16 bits show nothing of a rough one's
+    // error.
+    if (sizeof(Real) == sizeof(float) && p.operand[FO_PER_SLICE].dtype < FO_F32) {
+      FO_UNROLL for (int s = 0; s < kSlices; ++s) {
+        results[0][s] = states[s].max + 0.6931471805599453F * log2_approx(float(states[s].sum));
+      }
+    } else {
+      FO_UNROLL for (int s = 0; s < kSlices; ++s) results[0][s] =
+          states[s].max + log(states[s].sum);
+    }
     write_values(p.operand[FO_PER_SLICE], unit.at[FO_PER_SLICE], present, results);
     if (p.operand[FO_STATS].data) write_stats(p, unit, states);
   }

@@ -32,7 +32,7 @@ struct Params {
   int axis_lanes;
   int axis_lane_bits;  // negative if that is no power of two
   int segment_lanes;
-  int peel, cached_tiles, scratch_bytes, groups, ahead;
+  int peel, cached_tiles, scratch_bytes, groups;
   int64_t segments, stats_gap;
   char* workspace;
   Real scale, factor;
@@ -42,18 +42,10 @@ struct Params {
 
 static_assert(sizeof(Params<double>) <= 4096, "the limit on a kernel's arguments");
 
-// Short aligned rows of a matrix, where a thread's set-up weighs most. These constants hide the
-// members of the same name, so a kernel compiled for them drops all that other plans need.
+// What FO_SHORT_ROWS may take for granted. These constants hide the members of the same name, so
+// its kernel drops the set-up that other plans need.
 struct SimpleRows : Params<float> {
-  static constexpr int splits = 1, join = FO_UNJOINED, ahead = 0;
-  static constexpr int kept_end = kLine + 1, dims_end = kLine + 1;
-  static constexpr int segments = 1, segment_lanes = 1;
-  static constexpr int weave = 1, peel = 0;
-
-  static bool fits(const Params<float>& p) {
-    return p.splits == splits && p.dims_end == dims_end && p.peel == peel && p.ahead == ahead &&
-           p.axis_lanes <= FO_WARP;
-  }
+  static constexpr int splits = 1, kept_end = kLine + 1;
 };
 
 template <class P>
@@ -61,7 +53,7 @@ constexpr bool kIsSimple = std::is_same_v<P, SimpleRows>;
 
 template <class Real>
 void describe_operands(const fo_job& job, const fo_plan& plan, Params<Real>* p) {
-  const bool rows = plan.strategy == FO_ROWS;
+  const bool rows = plan.strategy == FO_ROWS || plan.strategy == FO_SHORT_ROWS;
   const fo_dim& axis = job.layout.reduced[0];
   const fo_dim& along_pack = rows ? axis : job.layout.kept[0];
   const int64_t pack_distance = plan.axis_lanes * (rows ? plan.width : 1);
@@ -94,7 +86,6 @@ Params<Real> make_params(const fo_job& job, const fo_plan& plan, const fo_launch
   p.cached_tiles = plan.cached_tiles;
   p.scratch_bytes = plan.scratch_bytes;
   p.groups = plan.groups;
-  p.ahead = plan.ahead;
   p.segments = layout.segments;
   p.stats_gap = job.stats_gap;
   p.workspace = static_cast<char*>(where.workspace);

@@ -95,7 +95,8 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
   Cursor block = origin(p);
   const fo_dim& outer = p.dims[p.kept_end - 1];
   block.step(outer, first_group);
-  wait_for_own_copies();
+  end_copy_batch();
+  wait_for_copy_batches(0);
   sync_block();  // or a thread reads a slice that its neighbours are still copying in
 
   const WarpTeam team = {1, 1 << p.lane_bits};

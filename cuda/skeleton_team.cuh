@@ -26,26 +26,10 @@ FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& curs
   });
 }
 
-// A cluster's blocks all wait, then all store. This keeps memory reading meanwhile: each warp asks
-// for its part of the row that a cluster of the next wave will take.
-template <class Op>
-FO_DEVICE void prefetch_later_row(const Params<float>& p, const Seat& seat) {
-  if (p.ahead == 0 || seat.unit + p.ahead >= p.units || seat.rank % FO_WARP != 0) return;
-  const int row_bytes = int(p.dims[kAxis].size * p.dims[kAxis].stride[FO_INPUT]) - FO_VECTOR_BYTES;
-  const int share = (row_bytes / max(p.axis_lanes / FO_WARP, 1)) & -FO_VECTOR_BYTES;
-  FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
-    const int operand = operand_of(input);
-    const char* row =
-        p.operand[operand].data + (seat.unit + p.ahead) * p.dims[kLine].stride[operand];
-    row += -reinterpret_cast<uintptr_t>(row) % FO_VECTOR_BYTES;
-    if (share > 0) prefetch_run(row + seat.rank / FO_WARP * share, share);
-  }
-}
-
 // One pass, and a result for each slice.
-template <class Op, Walk kWalk, class Tile, class P>
+template <class Op, Walk kWalk, class Tile>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, 0))
-void reduce_kernel(FO_PARAMS(P) p) {
+void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   using State = typename Op::template State<typename Tile::Real>;
   const Seat seat = find_seat<kWalk>(p);
   State states[kSlicesOf<kWalk, Tile>];
@@ -62,10 +46,10 @@ void reduce_kernel(FO_PARAMS(P) p) {
   FO_NO_UNROLL for (; index < p.segments; index += p.segment_lanes) {
     // Found anew, or each operand's pointer would take registers twice.
     int64_t unit = seat.unit;
-    if constexpr (!kIsSimple<P>) forget_origin(unit);
+    forget_origin(unit);
     Cursor segment = find_unit<kWalk, Tile::kWidth>(p, unit);
     segment.seek(p.dims, p.kept_end, p.dims_end, index);
-    const typename EdgesFor<Op, kWalk, Tile, P>::Type edges(p, segment, lane);
+    const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, segment, lane);
     const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, segment, lane, edges.head);
     FO_NO_UNROLL for (int first = 0; first < cursor.packs; first += Tile::kDepth) {
       Tile tile;
@@ -81,9 +65,9 @@ void reduce_kernel(FO_PARAMS(P) p) {
 
 // Two passes, and a result for each element. The second runs backwards: its first tile is still in
 // registers, and the tiles that shared memory could not hold are the likeliest to be in L2.
-template <class Op, Walk kWalk, class Tile, class P>
+template <class Op, Walk kWalk, class Tile>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, Op::kInputs))
-void normalise_kernel(FO_PARAMS(P) p) {
+void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   using State = typename Op::template State<typename Tile::Real>;
   using Cache = TileCache<Op, Tile>;
   constexpr int kSlices = kSlicesOf<kWalk, Tile>;
@@ -92,7 +76,7 @@ void normalise_kernel(FO_PARAMS(P) p) {
   const Cursor unit = find_unit<kWalk, Tile::kWidth>(p, seat.unit);
   wait_for_earlier_kernels();
   Op::prefetch_slices(p, unit);
-  const typename EdgesFor<Op, kWalk, Tile, P>::Type edges(p, unit, seat.rank);
+  const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, unit, seat.rank);
   const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, unit, seat.rank, edges.head);
   const int last = unsigned(max(cursor.packs - 1, 0)) / kDepth;
   const int cached = min(p.cached_tiles, last);
@@ -100,24 +84,31 @@ void normalise_kernel(FO_PARAMS(P) p) {
 
   State states[kSlices];
   FO_UNROLL for (State& state : states) state = State::empty();
-  if constexpr (Cache::kFetches) cache.start_fetch(p, cursor, cached);
   Tile tile;
-  FO_NO_UNROLL for (int index = Cache::kFetches ? cached : 0;; ++index) {
-    tile.load(p, cursor, index * kDepth);
-    absorb_tile(p, tile, states);
-    if (index == last) break;
-    if (!Cache::kFetches && index < cached) cache.save(index, tile);
-  }
   if constexpr (Cache::kFetches) {
+    // Everything is asked for at once, and each tile is summed as it arrives.
+    tile.load(p, cursor, cached * kDepth);
+    cache.start_fetch(p, cursor, cached);
+    FO_NO_UNROLL for (int index = cached;;) {
+      absorb_tile(p, tile, states);
+      if (++index > last) break;
+      tile.load(p, cursor, index * kDepth);
+    }
     tile.forget_widened();
-    wait_for_own_copies();
     FO_NO_UNROLL for (int index = 0; index < cached; ++index) {
       Tile fetched;
-      cache.restore(index, fetched);
       fetched.refresh(p, cursor, index * kDepth);
+      wait_for_copy_batches(cached - 1 - index);
+      cache.restore(index, fetched);
       absorb_tile(p, fetched, states);
     }
-    if constexpr (kWalk == Walk::kRows && !kIsSimple<P>) prefetch_later_row<Op>(p, seat);
+  } else {
+    FO_NO_UNROLL for (int index = 0;; ++index) {
+      tile.load(p, cursor, index * kDepth);
+      absorb_tile(p, tile, states);
+      if (index == last) break;
+      if (index < cached) cache.save(index, tile);
+    }
   }
   edges.add_to(p, states[0]);
   join_team(p, seat, states, false);
@@ -147,7 +138,7 @@ void map_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   const Cursor unit = find_unit<kWalk, Tile::kWidth>(p, seat.unit);
   wait_for_earlier_kernels();
   Op::prefetch_slices(p, unit);
-  const typename EdgesFor<Op, kWalk, Tile, Params<float>>::Type edges(p, unit, seat.rank);
+  const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, unit, seat.rank);
   const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, unit, seat.rank, edges.head);
   Tile tile;
   tile.load(p, cursor, 0);  // before the stats, so that both waits overlap

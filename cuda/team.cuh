@@ -81,13 +81,10 @@ FO_DEVICE Seat find_seat(const P& p) {
 
 // Leaves each thread the total of its whole team. With `first_block_only`, the other blocks of a
 // grid skip the merge. A kernel that calls this ends with leave_team.
-template <class P, class State, int kSlices>
-FO_DEVICE void join_team(const P& p, const Seat& seat, State (&states)[kSlices],
+template <class Real, class State, int kSlices>
+FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states)[kSlices],
                          bool first_block_only) {
-  if constexpr (kIsSimple<P>) {
-    State::unite(states, WarpTeam{1, seat.team.span});
-  } else if (seat.team.has_company())
-    State::unite(states, seat.team);
+  if (seat.team.has_company()) State::unite(states, seat.team);
   if (p.join == FO_UNJOINED) return;
 
   using Partial = Array<State, kSlices>;
@@ -122,8 +119,8 @@ FO_DEVICE void join_team(const P& p, const Seat& seat, State (&states)[kSlices],
   if (clustered) arrive_at_cluster_unordered();
 }
 
-template <class P>
-FO_DEVICE void leave_team(const P& p) {
+template <class Real>
+FO_DEVICE void leave_team(const Params<Real>& p) {
   // Or a block's shared memory is gone while a peer still reads its partial state.
   if (p.join == FO_CLUSTER) wait_for_cluster();
 }

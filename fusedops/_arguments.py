@@ -68,7 +68,8 @@ def broadcast_shape(shapes: dict[str, Sequence[int]]) -> Shape:
                 sizes[dim] = size
             elif size != 1 and size != sizes[dim]:
                 raise RuntimeError(
-                    f"{name} has shape {list(shape)}: expected one that broadcasts with {list(result)}"
+                    f"{name} has shape {list(shape)}: "
+                    f"expected one that broadcasts with {list(result)}"
                 )
         result = tuple(sizes)
     return result

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from . import _C
 
 _NAMES = {
-    "strategy": [None, "serial", "registers", "packed", "rows", "columns"],
+    "strategy": [None, "serial", "registers", "packed", "short_rows", "rows", "columns"],
     "access": [None, "vector", "scaled", "scalar", "single", "general", "wide"],
     "join": [None, "unjoined", "cluster", "grid"],
 }

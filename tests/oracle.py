@@ -12,6 +12,7 @@ import fusedops
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 OPERATORS = ["logsumexp", "softmax", "log_softmax"]
+UNDERFLOW = torch.finfo(torch.float32).tiny  # a smaller probability may become 0
 
 
 def exact(tensor):
@@ -22,7 +23,7 @@ def assert_within(actual, expected, slack, what="result"):
     assert actual.shape == expected.shape, what
     info = torch.finfo(actual.dtype)
     got = exact(actual)
-    allowed = slack + info.eps * (expected.abs() + info.tiny) + torch.finfo(torch.float32).tiny
+    allowed = slack + info.eps * (expected.abs() + info.tiny) + UNDERFLOW
     rounded = expected.to(actual.dtype).double()
     same = (got == rounded) | (got.isnan() & expected.isnan())
     bad = ~(same | (expected.isfinite() & ((got - expected).abs() <= allowed)))
@@ -76,7 +77,7 @@ class Reference:
 
     def score_gradient(self, upstream, saved_eps, working_eps):
         """The gradient of the scores, and its slack. softmax works from its rounded result."""
-        relative = 2 * working_eps * self.roundings
+        relative = 2 * working_eps * self.roundings + UNDERFLOW / self.weights.clamp(min=1e-300)
         if self.name == "logsumexp":
             gradient = self.weights * upstream.reshape(self.total.shape)
             return gradient, gradient.abs() * relative

@@ -28,13 +28,16 @@ JOINS = [
 ]
 CASES = [
     case((5, 301), 0, strategy="registers", access="single"),
-    *[case((3, n, 1096), 1, strategy="registers", access="vector") for n in (3, 8)],
-    *[case((n, 2, 1031), 0, strategy="registers", access="scalar") for n in (4, 7)],
+    *[case((3, n, 1096), 1, strategy="registers", access="vector") for n in (2, 3, 8)],
+    *[case((n, 2, 1031), 0, strategy="registers", access="scalar") for n in (2, 4, 7)],
     case((6, 301), 0, strategy="registers", access="scalar"),
     case((301, 5), 1, strategy="packed", lanes=1),
     case((77, 61), 1, strategy="packed", lanes=2),
     case((19, 197), 1, strategy="packed", lanes=8, groups=8),
     case((41, 13, 3), 1, strategy="packed"),
+    *[case((67, n), 1, strategy="short_rows", lanes=8) for n in (8, 40, 72, 120)],
+    case((5, 168), 1, strategy="short_rows"),
+    case((5, 512), 1, strategy="short_rows"),
     case((67, 72), 1, strategy="rows", access="vector", lanes=2),
     case((9, 1003), 1, strategy="rows", access="vector", lanes=8),
     case((5, 3000), 1, strategy="rows", access="vector", lanes=64),
@@ -116,11 +119,12 @@ def test_long_register_axis(kernel_device, length):
                 check(name, input, 0)
 
 
-@pytest.mark.parametrize("plan", JOINS)
+@pytest.mark.parametrize("plan", [{"strategy": "short_rows"}, *JOINS])
+@pytest.mark.parametrize("heads", [1, 3])
 @pytest.mark.parametrize(("width", "masked"), [(40, True), (9000, True), (9001, False)])
-def test_scaled_rows(kernel_device, width, masked, plan):
+def test_scaled_rows(kernel_device, width, masked, heads, plan):
     for dtype in PLAIN_DTYPES:
-        input = random((2, 3, width), dtype, kernel_device, grad=False)
+        input = random((2, heads, width), dtype, kernel_device, grad=False)
         mask = None
         if masked:
             # Any byte but 0 is true.
@@ -128,7 +132,7 @@ def test_scaled_rows(kernel_device, width, masked, plan):
             bytes[1] = 0
             mask = bytes.to(kernel_device).view(torch.bool)
             input = torch.where(bytes.to(kernel_device) != 0, input, math.nan)
-        with _plans.forced(strategy="rows", lanes=32, **plan):
+        with _plans.forced(**{"strategy": "rows", "lanes": 32, **plan}):
             for name in OPERATORS:
                 check(name, input.requires_grad_(), 2, scale=0.3, mask=mask)
                 assert _plans.last()["access"] == "scaled"

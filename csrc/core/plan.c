@@ -5,36 +5,28 @@
 enum {
   // Up to this many slices, delay matters more than bandwidth: a thread for each.
   TINY_SLICES = 16384,
-  // Rows up to these sizes in bytes go faster through shared memory than a team to each.
-  PACKED_ALIGNED_ROW = 32,
-  PACKED_UNALIGNED_ROW = 1024,
-  // Lines shorter than this waste most of each load in the columns strategy.
-  PACKED_LINE = 64,
-  PACKED_GROUP = 2048,
-  PACKED_BLOCK_BYTES = 16 << 10,
-  PACKED_LANE_BYTES = 160,
-  // This many groups of any size make a whole number of 16-byte vectors.
-  PACKED_GROUP_MULTIPLE = 8,
+  // With more packs than this, two tiles a thread spread its set-up better.
+  SHORT_ROW_PACKS = 64,
   // Rows of fewer elements than this leave a team nothing to share.
   SHORTEST_ROW = 8,
 };
 
 static int64_t axis_length(const fo_job* job) { return job->layout.reduced[0].size; }
 
-// Packed jobs are a dense run of groups, each `inner` interleaved slices.
-static int64_t packed_inner(const fo_job* job) {
-  return job->layout.kept_count == 2 ? job->layout.kept[0].size : 1;
-}
-
-static int64_t packed_group_bytes(const fo_job* job) {
-  return axis_length(job) * packed_inner(job) * fo_itemsize(job->dtype[FO_INPUT]);
-}
-
 static int longest_in_registers(const fo_planner* planner) {
   const fo_kernel kernel = planner->job->kernel;
   const bool holds_long =
       kernel == FO_LOGSUMEXP || (kernel == FO_SOFTMAX && !fo_has_vector_columns(planner));
   return holds_long ? FO_LONG_REGISTER_AXIS : FO_REGISTER_AXIS;
+}
+
+// The packs in each row of a matrix whose rows are all aligned, else 0.
+static int64_t aligned_row_packs(const fo_planner* planner) {
+  const fo_job* job = planner->job;
+  if (job->layout.kept_count > 1 || job->layout.segments > 1 || fo_reads_stats(job)) return 0;
+  fo_plan rows = {.peel = 0};
+  fo_plan_row_access(planner, &rows);
+  return rows.access <= FO_SCALED && rows.peel == 0 ? axis_length(job) / rows.width : 0;
 }
 
 static bool can_serve(const fo_planner* planner, fo_strategy strategy) {
@@ -45,18 +37,12 @@ static bool can_serve(const fo_planner* planner, fo_strategy strategy) {
       return axis_length(job) <= longest_in_registers(planner) && job->layout.segments == 1 &&
              plain_allowed && !fo_reads_stats(job) && fo_is_plain(job);
     case FO_PACKED:
-      return packed_group_bytes(job) <= PACKED_GROUP && plain_allowed && fo_is_packable(job);
+      return plain_allowed && fo_can_pack(job);
+    case FO_SHORT_ROWS:
+      return (uint64_t)aligned_row_packs(planner) - 1 < FO_WARP * (uint64_t)FO_VECTOR_DEPTH;
     default:
       return strategy == FO_ROWS || strategy == FO_COLUMNS;
   }
-}
-
-static bool prefers_packed(const fo_job* job) {
-  if (packed_inner(job) > 1) {
-    return packed_inner(job) * fo_itemsize(job->dtype[FO_INPUT]) < PACKED_LINE;
-  }
-  const int64_t bytes = packed_group_bytes(job);
-  return bytes <= (bytes % FO_VECTOR_BYTES == 0 ? PACKED_ALIGNED_ROW : PACKED_UNALIGNED_ROW);
 }
 
 static fo_strategy choose_strategy(const fo_planner* planner) {
@@ -69,7 +55,9 @@ static fo_strategy choose_strategy(const fo_planner* planner) {
   if (fits_registers && layout->slices <= TINY_SLICES) return FO_REGISTERS;
   // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
   if (fits_registers && job->kernel == FO_LOGSUMEXP && !across) return FO_REGISTERS;
-  if (prefers_packed(job) && can_serve(planner, FO_PACKED)) return FO_PACKED;
+  if (fo_prefers_packed(job) && can_serve(planner, FO_PACKED)) return FO_PACKED;
+  const int64_t packs = across ? 0 : aligned_row_packs(planner);
+  if (packs > 0 && packs <= SHORT_ROW_PACKS) return FO_SHORT_ROWS;
   if (fits_registers) return FO_REGISTERS;
   if (layout->slices == 1) return FO_ROWS;
   return across || axis_length(job) < SHORTEST_ROW ? FO_COLUMNS : FO_ROWS;
@@ -83,30 +71,22 @@ static void plan_registers(const fo_planner* planner, fo_plan* plan) {
     plan->access = FO_SINGLE;
   }
   fo_plan_column_access(planner, plan);
-  if (plan->access != FO_SINGLE) plan->depth = (int)fo_ceil_div(fo_max(length, 1), 4) * 4;
+  if (plan->access != FO_SINGLE) plan->depth = (int)FO_REGISTER_DEPTH(length);
   plan->blocks = fo_ceil_div(plan->units, plan->threads);
 }
 
-static void plan_packed(const fo_planner* planner, fo_plan* plan) {
+static void plan_short_rows(const fo_planner* planner, fo_plan* plan) {
   const fo_job* job = planner->job;
-  const int64_t inner = packed_inner(job);
-  const int64_t group_bytes = packed_group_bytes(job) * fo_input_count(job);
-  const int64_t lanes = fo_ceil_pow2(fo_ceil_div(group_bytes / inner, PACKED_LANE_BYTES));
-  plan->access = FO_VECTOR;
-  plan->lanes =
-      (int)fo_min(fo_floor_pow2(fo_requested_or(planner->request->lanes, lanes)), FO_WARP);
-  plan->units_per_line = inner;
-  plan->units = job->layout.slices / inner;
-
-  // Whole rounds of the block's threads, so that none waits at the barrier with nothing done.
-  const int64_t round = fo_max(plan->threads / (plan->lanes * inner), 1);
-  const int64_t spread = plan->units / planner->limits->multiprocessors;
-  const int64_t rounds = fo_max(fo_min(PACKED_BLOCK_BYTES / group_bytes, spread) / round, 1);
-  const int64_t groups = fo_min(fo_requested_or(planner->request->groups, rounds * round),
-                                planner->limits->shared_per_block / group_bytes);
-  plan->groups = (int)fo_max(groups / PACKED_GROUP_MULTIPLE, 1) * PACKED_GROUP_MULTIPLE;
-  plan->shared_bytes = (int)(plan->groups * group_bytes);
-  plan->blocks = fo_ceil_div(plan->units, plan->groups);
+  fo_plan_row_access(planner, plan);
+  const int64_t packs = axis_length(job) / plan->width;
+  const int64_t fewest = fo_ceil_pow2(fo_ceil_div(packs, FO_VECTOR_DEPTH));
+  // Writes go faster in runs of 64 bytes, even at half the work a thread.
+  const int64_t for_writes =
+      job->kernel == FO_LOGSUMEXP ? 1 : fo_min(fo_ceil_pow2(fo_ceil_div(packs, 2)), 4);
+  const int64_t wanted = fo_floor_pow2(fo_requested_or(planner->request->lanes, for_writes));
+  plan->axis_lanes = plan->lanes = (int)fo_clamp(wanted, fewest, FO_WARP);
+  if (plan->access == FO_VECTOR) plan->depth = (int)fo_max(fo_ceil_div(packs, plan->lanes), 2);
+  plan->blocks = fo_ceil_div(plan->units, plan->threads / plan->lanes);
 }
 
 static bool check_fits(const fo_job* job, const fo_plan* plan, fo_error* error) {
@@ -128,13 +108,17 @@ bool fo_make_plan(const fo_job* job, const fo_limits* limits, const fo_plan_requ
 
   const fo_planner planner = {job, limits, request};
   plan->strategy = choose_strategy(&planner);
-  const int threads = plan->strategy >= FO_ROWS ? FO_MAX_THREADS : FO_SMALL_BLOCK;
+  const int threads = plan->strategy >= FO_ROWS     ? FO_MAX_THREADS
+                      : plan->strategy == FO_PACKED ? FO_SMALL_BLOCK / 2
+                                                    : FO_SMALL_BLOCK;
   plan->threads = (int)fo_clamp(fo_floor_pow2(fo_requested_or(request->threads, threads)), FO_WARP,
                                 FO_MAX_THREADS);
   if (plan->strategy == FO_REGISTERS) {
     plan_registers(&planner, plan);
   } else if (plan->strategy == FO_PACKED) {
-    plan_packed(&planner, plan);
+    fo_plan_packed(&planner, plan);
+  } else if (plan->strategy == FO_SHORT_ROWS) {
+    plan_short_rows(&planner, plan);
   } else {
     (plan->strategy == FO_ROWS ? fo_plan_row_access : fo_plan_column_access)(&planner, plan);
     fo_plan_teams(&planner, plan);

@@ -17,6 +17,7 @@ typedef enum {
   FO_SERIAL = 1,  // the CPU: slice after slice
   FO_REGISTERS,   // a short axis across lines: a thread holds whole slices
   FO_PACKED,      // short slices back to back: copied flat through shared memory
+  FO_SHORT_ROWS,  // part of a warp holds an aligned row in one tile a thread
   FO_ROWS,        // a team of threads reads one slice along memory
   FO_COLUMNS,     // a team of threads reads a few neighbouring slices across memory
 } fo_strategy;
@@ -46,6 +47,7 @@ typedef enum { FO_STRIDED, FO_CONTIGUOUS, FO_REPEATED } fo_pack_form;
 #define FO_GENERAL_DEPTH(wide) ((wide) ? 2 : 4)
 #define FO_REGISTER_AXIS 8
 #define FO_LONG_REGISTER_AXIS 16  // for one input, unless vectors are held for a second pass
+#define FO_REGISTER_DEPTH(length) ((length) <= 2 ? 2 : ((length) + 3) / 4 * 4)
 #define FO_FEW_DIMS 6
 #define FO_MANY_DIMS 40
 #define FO_MAX_THREADS 256
@@ -72,7 +74,6 @@ typedef struct {
   int64_t weave;     // distance between a pack's elements, along the axis (rows) or the line
   int peel;          // rows: single elements are taken up to a multiple of this many
   int cached_tiles;  // that a thread keeps in shared memory between its two passes
-  int ahead;         // rows: a cluster warms L2 with the row this far on, or 0
   int groups;        // packed: dense runs of whole slices that a block takes
   int scratch_bytes, shared_bytes;
   size_t workspace_bytes;
@@ -83,7 +84,7 @@ typedef struct {
 // Choices that tests and tuning take out of the planner's hands. 0 leaves a choice to it, and a
 // choice that can't serve the job is ignored.
 typedef struct {
-  int strategy, access, join, threads, lanes, splits, groups, ahead;
+  int strategy, access, join, threads, lanes, splits, groups;
   int resident_tiles;  // cached ones, plus the one in registers
 } fo_plan_request;
 

@@ -64,7 +64,7 @@ static bool streams_are_in_step(const fo_job* job, const fo_dim* along) {
   return true;
 }
 
-bool fo_is_packable(const fo_job* job) {
+bool fo_is_one_dense_run(const fo_job* job) {
   const fo_layout* layout = &job->layout;
   if (!fo_is_plain(job) || fo_reads_stats(job) || layout->segments != 1) return false;
   const fo_dim* axis = &layout->reduced[0];
@@ -173,7 +173,7 @@ void fo_plan_column_access(const fo_planner* planner, fo_plan* plan) {
   set_forms(job, line, neighbours, plan);
   plan->units_per_line = fo_ceil_div(line->size, plan->width);
   plan->weave = neighbours ? 1 : plan->units_per_line;
-  if (!neighbours && line->size >= WARP_WEAVE_COLUMNS) {
+  if (plan->access == FO_SCALAR && line->size >= WARP_WEAVE_COLUMNS) {
     plan->weave = FO_WARP;
     plan->units_per_line = fo_ceil_div(plan->units_per_line, FO_WARP) * FO_WARP;
   }

@@ -23,10 +23,15 @@ static inline int64_t fo_requested_or(int requested, int64_t otherwise) {
 
 // plan_access.c: how a thread reads and writes.
 bool fo_is_plain(const fo_job* job);
-bool fo_is_packable(const fo_job* job);
+bool fo_is_one_dense_run(const fo_job* job);
 bool fo_has_vector_columns(const fo_planner* planner);
 void fo_plan_row_access(const fo_planner* planner, fo_plan* plan);
 void fo_plan_column_access(const fo_planner* planner, fo_plan* plan);
+
+// plan_packed.c: short slices through shared memory.
+bool fo_can_pack(const fo_job* job);
+bool fo_prefers_packed(const fo_job* job);
+void fo_plan_packed(const fo_planner* planner, fo_plan* plan);
 
 // plan_teams.c: how many threads and blocks share a unit.
 void fo_plan_teams(const fo_planner* planner, fo_plan* plan);

@@ -8,7 +8,7 @@ enum {
   // A thread's set-up costs about as much as one tile, so it should have two or more.
   FEWEST_TILES = 2,
   // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
-  ROW_TILES = 4,
+  ROW_TILES_TO_REDUCE = 16,
   COLUMN_TILES_TO_REDUCE = 64,
   COLUMN_BYTES_TO_HOLD = 256,
   // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
@@ -63,16 +63,16 @@ static int64_t lanes_to_fill(const sizing* s, int64_t lanes, int64_t most) {
 
 static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
-  const int64_t whole_tiles = s->steps * s->segments / plan->depth;
-  const bool general = plan->access >= FO_GENERAL;
-  // Enough lanes that one load of the team covers whole sectors.
-  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), plan->weave != 1 ? 8 : general ? 4 : 2);
+  const int64_t tiles = tiles_a_thread(s, 1);
+  // Runs of less than 64 bytes a team and access leave L2 too many requests.
+  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), plan->access >= FO_GENERAL ? 8 : 4);
   // A general tile is half as long, and each operand adds to the set-up.
-  const int64_t each = general ? 4 * FEWEST_TILES : FEWEST_TILES / fo_input_count(s->planner->job);
-  int64_t lanes = fo_clamp(fo_floor_pow2(whole_tiles / each), fewest, FO_WARP);
-  lanes = fo_max(lanes, fo_floor_pow2(whole_tiles / fo_max(each, ROW_TILES)));
-  if (general && s->two_passes) {
-    lanes = fo_max(lanes, fo_floor_pow2(whole_tiles * s->tile_bytes / COLUMN_BYTES_TO_HOLD));
+  const int64_t each = plan->access < FO_GENERAL ? FEWEST_TILES
+                       : s->two_passes           ? 2 * FEWEST_TILES
+                                                 : 4 * FEWEST_TILES;
+  int64_t lanes = fo_max(fo_floor_pow2(tiles / each), fewest);
+  if (s->planner->job->kernel == FO_LOGSUMEXP && lanes > FO_WARP) {
+    lanes = fo_max(fo_floor_pow2(tiles / ROW_TILES_TO_REDUCE), FO_WARP);
   }
   return lanes_to_fill(s, fo_min(lanes, plan->threads), plan->threads);
 }
@@ -212,10 +212,11 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
   const int real_bytes = plan->access == FO_WIDE ? 8 : 4;
   const int held_bytes =
       plan->access >= FO_GENERAL ? real_bytes : fo_itemsize(job->dtype[FO_INPUT]);
+  const int64_t packs = plan->peel > 0 ? length / plan->width : fo_ceil_div(length, plan->width);
   const sizing s = {
       .planner = planner,
       .plan = plan,
-      .steps = fo_max(plan->strategy == FO_ROWS ? fo_ceil_div(length, plan->width) : length, 1),
+      .steps = fo_max(plan->strategy == FO_ROWS ? packs : length, 1),
       .segments = job->layout.segments,
       .real_bytes = real_bytes,
       .tile_bytes = fo_input_count(job) * plan->depth * plan->width * held_bytes,
@@ -227,7 +228,4 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
   plan->blocks = unit_blocks(plan) * plan->splits;
   choose_axis_lanes(&s);
   size_memory(&s);
-  if (plan->strategy == FO_ROWS && plan->access <= FO_SCALED && job->layout.kept_count == 1) {
-    plan->ahead = planner->request->ahead;
-  }
 }

@@ -3,20 +3,20 @@
 
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
   (void)module;
-  static char* names[] = {"strategy",    "access",          "join",    "threads",
-                          "lanes",       "splits",          "groups",  "resident_tiles",
-                          "max_cluster", "multiprocessors", "backend", "no_early_launch",
-                          "records",     "ahead",           NULL};
+  static char* names[] = {
+      "strategy", "access",          "join",           "threads",     "lanes",
+      "splits",   "groups",          "resident_tiles", "max_cluster", "multiprocessors",
+      "backend",  "no_early_launch", "records",        NULL};
   fo_overrides chosen = {.records = false};
   fo_plan_request* request = &chosen.request;
   PyObject* backend = NULL;
   int no_early_launch = 0;
   int records = 0;
-  if (!PyArg_ParseTupleAndKeywords(
-          args, keywords, "|$iiiiiiiiiiOppi", names, &request->strategy, &request->access,
-          &request->join, &request->threads, &request->lanes, &request->splits, &request->groups,
-          &request->resident_tiles, &chosen.max_cluster, &chosen.multiprocessors, &backend,
-          &no_early_launch, &records, &request->ahead)) {
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$iiiiiiiiiiOpp", names, &request->strategy,
+                                   &request->access, &request->join, &request->threads,
+                                   &request->lanes, &request->splits, &request->groups,
+                                   &request->resident_tiles, &chosen.max_cluster,
+                                   &chosen.multiprocessors, &backend, &no_early_launch, &records)) {
     return NULL;
   }
   chosen.cpu_stand_in = backend ? PyLong_AsVoidPtr(backend) : NULL;
@@ -30,10 +30,10 @@ PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
 PyObject* fo_py_last_plan(PyObject* module, PyObject* unused) {
   (void)module, (void)unused;
   const fo_plan* plan = &fo_py_overrides.last_plan;
-  return Py_BuildValue(
-      "{si,si,si,si,si,si,si,si,si,si,si,sL,sn}", "strategy", plan->strategy, "access",
-      plan->access, "join", plan->join, "threads", plan->threads, "lanes", plan->lanes, "splits",
-      plan->splits, "groups", plan->groups, "ahead", plan->ahead, "peel", plan->peel,
-      "resident_tiles", plan->cached_tiles + 1, "shared_bytes", plan->shared_bytes, "blocks",
-      (long long)plan->blocks, "workspace_bytes", (Py_ssize_t)plan->workspace_bytes);
+  return Py_BuildValue("{si,si,si,si,si,si,si,si,si,si,sL,sn}", "strategy", plan->strategy,
+                       "access", plan->access, "join", plan->join, "threads", plan->threads,
+                       "lanes", plan->lanes, "splits", plan->splits, "groups", plan->groups, "peel",
+                       plan->peel, "resident_tiles", plan->cached_tiles + 1, "shared_bytes",
+                       plan->shared_bytes, "blocks", (long long)plan->blocks, "workspace_bytes",
+                       (Py_ssize_t)plan->workspace_bytes);
 }

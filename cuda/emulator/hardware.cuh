@@ -34,7 +34,8 @@ void check_access(const char* address, size_t bytes, size_t alignment);
 char* shared_memory();
 const char* shared_memory_of(int cluster_rank);
 void start_copy(char* shared, const char* global);
-void wait_for_own_copies();
+void end_copy_batch();
+void wait_for_copy_batches(int pending);
 uint64_t exchange_in_warp(uint64_t bits, int lane_bits);
 void sync_block();
 void sync_grid();
@@ -45,9 +46,6 @@ bool run_grid(const std::function<void()>& kernel, const LaunchShape& shape, fo_
 inline void wait_for_earlier_kernels() {}
 inline void arrive_at_cluster_unordered() { arrive_at_cluster(); }
 inline void prefetch(const char*) {}
-inline void prefetch_run(const char* global, int bytes) {
-  check_access(global + bytes, 0, FO_VECTOR_BYTES);
-}
 inline char* settled(char* global) { return global; }
 template <class T>
 void forget_origin(T&) {}
@@ -55,6 +53,7 @@ void forget_origin(T&) {}
 inline int __clz(int value) { return __builtin_clz(value); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float log2_approx(float x) { return std::log2(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 
 inline float rounded_product(float a, float b) { return a * b; }
