@@ -2,7 +2,7 @@
 //
 // An operator is a struct with kInputs, kFiller, kMaps, kReadsStats and State<Real>. One that
 // reduces has finish. One that maps has Map<Real>, make_maps, masked_result and prefetch_slices,
-// and maps_from_stats if it reads them.
+// maps_from_stats if it reads them, and kFoldsFactor if its maps already hold Params::factor.
 #pragma once
 
 #include "skeleton_packed.cuh"

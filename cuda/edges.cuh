@@ -65,7 +65,8 @@ struct RowEdges {
   FO_DEVICE void write(const Params<float>& p, const Cursor& row, int lane, const Map& map) const {
     if (p.peel == 0) return;
     for_each(p, row, lane, [&](int edge, int64_t offset) {
-      const float result = map(p, [&](int input) { return get(p, input, edge); }) * p.factor;
+      const float result =
+          map(p.log, [&](int input) { return get(p, input, edge); }) * unfolded_factor<Op>(p);
       store(row.at[FO_OUTPUT] + offset, round_to<T>(result));
     });
   }

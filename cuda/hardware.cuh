@@ -82,16 +82,7 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 }
 
-FO_DEVICE void end_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until at most `pending` of this thread's batches are unfinished.
-FO_DEVICE void wait_for_copy_batches(int pending) {
-  asm volatile("cp.async.wait_group 6;" ::: "memory");
-  if (pending < 6) asm volatile("cp.async.wait_group 4;" ::: "memory");
-  if (pending < 4) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
-}
+FO_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
 FO_DEVICE uint32_t round_to_f16_pair(float low, float high) {
   uint16_t halves[2];
@@ -124,8 +115,7 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
   *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
 }
 
-FO_DEVICE void end_copy_batch() {}
-FO_DEVICE void wait_for_copy_batches(int) {}
+FO_DEVICE void wait_for_own_copies() {}
 #endif
 
 // Hides a value's origin, so that the compiler recomputes what follows from it and keeps no copy.

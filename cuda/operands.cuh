@@ -32,21 +32,12 @@ FO_DEVICE void read_elements(const Operand& operand, const char* from, uint32_t 
       take(i / kWidth, i % kWidth, items[i / kWidth]);
     }
   } else {
-    T items[kDepth * kWidth];
-    const auto gather = [&](uint32_t wanted) {
-      FO_UNROLL for (int k = 0; k < kDepth; ++k, from += operand.pack_step) {
-        const char* element = from;
-        FO_UNROLL for (int v = 0; v < kWidth; ++v, element += operand.element_step) {
-          items[k * kWidth + v] = has_bit(wanted, k * kWidth + v) ? load<T>(element) : T();
-        }
+    T items[kDepth * kWidth] = {};
+    FO_UNROLL for (int k = 0; k < kDepth; ++k, from += operand.pack_step) {
+      const char* element = from;
+      FO_UNROLL for (int v = 0; v < kWidth; ++v, element += operand.element_step) {
+        if (has_bit(present, k * kWidth + v)) items[k * kWidth + v] = load<T>(element);
       }
-    };
-    // A whole tile of fp32, the usual one, is compiled again without the tests.
-    const uint32_t all = low_bits(kDepth * kWidth);
-    if (sizeof(T) == 4 && kDepth == 4 && present == all) {
-      gather(all);
-    } else {
-      gather(present);
     }
     FO_UNROLL for (int i = 0; i < kDepth * kWidth; ++i) take(i / kWidth, i % kWidth, items[i]);
   }

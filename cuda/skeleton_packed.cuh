@@ -58,7 +58,7 @@ struct PackedLane {
   FO_DEVICE void apply(const Params<float>& p, const Map& map) const {
     constexpr int kBatch = 4;
     const auto result_at = [&](int i) {
-      return round_to<T>(map(p, [&](int input) { return get(input, i); }));
+      return round_to<T>(map(p.log, [&](int input) { return get(input, i); }));
     };
     int from = 0;
     FO_NO_UNROLL for (; from + kBatch <= count; from += kBatch) {
@@ -95,8 +95,7 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
   Cursor block = origin(p);
   const fo_dim& outer = p.dims[p.kept_end - 1];
   block.step(outer, first_group);
-  end_copy_batch();
-  wait_for_copy_batches(0);
+  wait_for_own_copies();
   sync_block();  // or a thread reads a slice that its neighbours are still copying in
 
   const WarpTeam team = {1, 1 << p.lane_bits};

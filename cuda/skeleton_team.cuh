@@ -21,9 +21,34 @@ FO_DEVICE void absorb_tile(const Params<typename Tile::Real>& p, Tile& tile,
 template <class Tile, class Map, int kSlices>
 FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& cursor, int first,
                         const Tile& tile, const Map (&maps)[kSlices]) {
-  tile.write(p, cursor, first, [&](int k, int v) {
-    return maps[v % kSlices](p, [&](int input) { return tile.get(input, k, v); });
-  });
+  const auto write = [&](bool log) {
+    tile.write(p, cursor, first, [&](int k, int v) {
+      return maps[v % kSlices](log, [&](int input) { return tile.get(input, k, v); });
+    });
+  };
+  // One choice for the tile, not one an element, where a second copy of the code is small.
+  if constexpr (Tile::kAccess <= FO_SCALED && kSlices == 1) {
+    p.log ? write(true) : write(false);
+  } else {
+    write(p.log);
+  }
+}
+
+// Tiles of single elements keep too few bytes in flight, so the next one is asked into L2 early.
+// Each thread asks for one element, and neighbours take different ones: together, every 64 bytes.
+template <class Op, class Tile>
+FO_DEVICE void prefetch_tile(const Params<typename Tile::Real>& p, const Cursor& cursor,
+                             int first) {
+  if constexpr (Tile::kAccess > FO_SCALED) {
+    const int pack = first + threadIdx.x % Tile::kDepth;
+    const int turn = threadIdx.x / Tile::kDepth;
+    const int element = turn % 2 * 2 + turn / 2 % 2;
+    if (pack >= cursor.packs) return;
+    FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+      const int operand = operand_of(input);
+      prefetch(pack_address(p, cursor, operand, pack) + element * p.operand[operand].element_step);
+    }
+  }
 }
 
 // One pass, and a result for each slice.
@@ -52,6 +77,7 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
     const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, segment, lane);
     const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, segment, lane, edges.head);
     FO_NO_UNROLL for (int first = 0; first < cursor.packs; first += Tile::kDepth) {
+      prefetch_tile<Op, Tile>(p, cursor, first + Tile::kDepth);
       Tile tile;
       tile.load(p, cursor, first);
       absorb_tile(p, tile, states);
@@ -84,30 +110,23 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
 
   State states[kSlices];
   FO_UNROLL for (State& state : states) state = State::empty();
+  if constexpr (Cache::kFetches) cache.start_fetch(p, cursor, cached);
   Tile tile;
+  FO_NO_UNROLL for (int index = Cache::kFetches ? cached : 0;; ++index) {
+    prefetch_tile<Op, Tile>(p, cursor, (index + 1) * kDepth);
+    tile.load(p, cursor, index * kDepth);
+    absorb_tile(p, tile, states);
+    if (index == last) break;
+    if (!Cache::kFetches && index < cached) cache.save(index, tile);
+  }
   if constexpr (Cache::kFetches) {
-    // Everything is asked for at once, and each tile is summed as it arrives.
-    tile.load(p, cursor, cached * kDepth);
-    cache.start_fetch(p, cursor, cached);
-    FO_NO_UNROLL for (int index = cached;;) {
-      absorb_tile(p, tile, states);
-      if (++index > last) break;
-      tile.load(p, cursor, index * kDepth);
-    }
     tile.forget_widened();
+    wait_for_own_copies();
     FO_NO_UNROLL for (int index = 0; index < cached; ++index) {
       Tile fetched;
-      fetched.refresh(p, cursor, index * kDepth);
-      wait_for_copy_batches(cached - 1 - index);
       cache.restore(index, fetched);
+      fetched.refresh(p, cursor, index * kDepth);
       absorb_tile(p, fetched, states);
-    }
-  } else {
-    FO_NO_UNROLL for (int index = 0;; ++index) {
-      tile.load(p, cursor, index * kDepth);
-      absorb_tile(p, tile, states);
-      if (index == last) break;
-      if (index < cached) cache.save(index, tile);
     }
   }
   edges.add_to(p, states[0]);
@@ -117,6 +136,7 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   Op::make_maps(p, unit, states, maps);
   edges.write(p, unit, seat.rank, maps[0]);
   FO_NO_UNROLL for (int index = last;;) {
+    if (index > cached) prefetch_tile<Op, Tile>(p, cursor, (index - 1) * kDepth);
     map_tile(p, cursor, index * kDepth, tile, maps);
     if (--index < 0) break;
     if (index < cached) {

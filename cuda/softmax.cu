@@ -8,6 +8,7 @@ struct Softmax {
   static constexpr int kInputs = 1;
   static constexpr bool kMaps = true;
   static constexpr bool kReadsStats = true;
+  static constexpr bool kFoldsFactor = true;
   static constexpr Filler kFiller = Filler::kMinusInfinity;
   template <class Real>
   using State = MaxSum<Real>;
@@ -18,9 +19,9 @@ struct Softmax {
     Real norm;  // the sum's log or its reciprocal; added to a large max, the log would be lost
 
     template <class ValueOf>
-    FO_DEVICE Real operator()(const Params<Real>& p, ValueOf value_of) const {
+    FO_DEVICE Real operator()(bool log, ValueOf value_of) const {
       const Real shifted = value_of(0) - max;
-      return p.log ? shifted - norm : exponential(shifted) * norm;
+      return log ? shifted - norm : exponential(shifted) * norm;
     }
   };
 
@@ -52,7 +53,7 @@ struct Softmax {
       read_values(p.operand[FO_PER_SLICE], unit.at[FO_PER_SLICE], low_bits(unit.width), upstream);
       FO_UNROLL for (int s = 0; s < kSlices; ++s) {
         const Real sum = states[s].sum;
-        maps[s] = {states[s].max, sum == 0 ? 0 : upstream[0][s] * reciprocal(sum)};
+        maps[s] = {states[s].max, sum == 0 ? 0 : upstream[0][s] * p.factor * reciprocal(sum)};
       }
       return;
     }

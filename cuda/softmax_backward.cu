@@ -7,6 +7,7 @@ struct SoftmaxBackward {
   static constexpr int kInputs = 2;
   static constexpr bool kMaps = true;
   static constexpr bool kReadsStats = false;
+  static constexpr bool kFoldsFactor = false;
   static constexpr Filler kFiller = Filler::kZero;
   template <class Real>
   using State = WeightedSum<Real>;
@@ -16,10 +17,10 @@ struct SoftmaxBackward {
     Real sum;
 
     template <class ValueOf>
-    FO_DEVICE Real operator()(const Params<Real>& p, ValueOf value_of) const {
+    FO_DEVICE Real operator()(bool log, ValueOf value_of) const {
       const Real result = value_of(0);
       const Real upstream = value_of(1);
-      return p.log ? upstream - exponential(result) * sum : result * (upstream - sum);
+      return log ? upstream - exponential(result) * sum : result * (upstream - sum);
     }
   };
 

@@ -33,7 +33,6 @@ class TileCache {
         start_copy(address(tile, word),
                    pack_address(p, cursor, operand_of(word / Tile::kDepth), pack));
       }
-      end_copy_batch();
     }
   }
 

@@ -92,9 +92,9 @@ struct GeneralTile {
                        ResultAt result_at) const {
     Values results;
     for_each([&](int k, int v) { results[k][v] = result_at(k, v); });
-    if (p.operand[FO_FACTOR].data || p.factored) {
+    if (p.operand[FO_FACTOR].data || (!Op::kFoldsFactor && p.factored)) {
       Values factors;
-      for_each([&](int k, int v) { factors[k][v] = p.factor; });
+      for_each([&](int k, int v) { factors[k][v] = unfolded_factor<Op>(p); });
       if (p.operand[FO_FACTOR].data) read(p, cursor, FO_FACTOR, first, factors);
       // An entry of no weight has no gradient, even where the factor is infinite.
       for_each([&](int k, int v) { results[k][v] *= results[k][v] == 0 ? 1 : factors[k][v]; });

@@ -123,7 +123,8 @@ struct ScaledTile : VectorTile<Op, T> {
                        ResultAt result_at) const {
     const Packed dropped = Packed::repeating(round_to<T>(Op::masked_result(p)));
     Base::write_packs(p, cursor, first, [&](int k) {
-      const Packed pack = Packed::rounding([&](int v) { return result_at(k, v) * p.factor; });
+      const Packed pack =
+          Packed::rounding([&](int v) { return result_at(k, v) * unfolded_factor<Op>(p); });
       return p.operand[FO_MASK].data ? masked(pack, k, dropped) : pack;
     });
   }

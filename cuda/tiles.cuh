@@ -17,6 +17,11 @@ FO_DEVICE char* pack_address(const Params<Real>& p, const Cursor& cursor, int op
   return cursor.at[operand] + unsigned(pack) * p.operand[operand].pack_step;
 }
 
+template <class Op, class Real>
+FO_DEVICE Real unfolded_factor(const Params<Real>& p) {
+  return Op::kFoldsFactor ? 1 : p.factor;
+}
+
 // The part of a tile that belongs to one of its kSlices slices.
 template <class Tile, int kSlices>
 struct TileBatch {

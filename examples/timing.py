@@ -30,7 +30,9 @@ def compare(
 ) -> None:
     """Prints both times, and fails if the results differ by more than `tolerance`, relatively."""
     pairs = zip(fused(), plain(), strict=True)
-    error = torch.stack([(a.double() - b).norm() / b.double().norm() for a, b in pairs]).max().item()
+    error = (
+        torch.stack([(a.double() - b).norm() / b.double().norm() for a, b in pairs]).max().item()
+    )
     card = torch.cuda.get_device_name() if ON_GPU else "the CPU"
     print(f"{what}, on {card}: relative difference {error:.1e}")
     print(f"  fusedops {_milliseconds(fused):8.2f} ms\n  PyTorch  {_milliseconds(plain):8.2f} ms")

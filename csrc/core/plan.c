@@ -5,8 +5,8 @@
 enum {
   // Up to this many slices, delay matters more than bandwidth: a thread for each.
   TINY_SLICES = 16384,
-  // With more packs than this, two tiles a thread spread its set-up better.
-  SHORT_ROW_PACKS = 64,
+  // Blocks that move less than this can't be started fast enough.
+  BYTES_A_BLOCK = 8 << 10,
   // Rows of fewer elements than this leave a team nothing to share.
   SHORTEST_ROW = 8,
 };
@@ -20,13 +20,14 @@ static int longest_in_registers(const fo_planner* planner) {
   return holds_long ? FO_LONG_REGISTER_AXIS : FO_REGISTER_AXIS;
 }
 
-// The packs in each row of a matrix whose rows are all aligned, else 0.
-static int64_t aligned_row_packs(const fo_planner* planner) {
+static bool has_short_aligned_rows(const fo_planner* planner) {
   const fo_job* job = planner->job;
-  if (job->layout.kept_count > 1 || job->layout.segments > 1 || fo_reads_stats(job)) return 0;
+  if (job->layout.kept_count > 1 || job->layout.segments > 1 || fo_reads_stats(job)) return false;
   fo_plan rows = {.peel = 0};
   fo_plan_row_access(planner, &rows);
-  return rows.access <= FO_SCALED && rows.peel == 0 ? axis_length(job) / rows.width : 0;
+  const int64_t packs = axis_length(job) / rows.width;
+  return rows.access <= FO_SCALED && rows.peel == 0 && packs > 0 &&
+         packs <= (int64_t)FO_WARP * FO_VECTOR_DEPTH;
 }
 
 static bool can_serve(const fo_planner* planner, fo_strategy strategy) {
@@ -39,7 +40,7 @@ static bool can_serve(const fo_planner* planner, fo_strategy strategy) {
     case FO_PACKED:
       return plain_allowed && fo_can_pack(job);
     case FO_SHORT_ROWS:
-      return (uint64_t)aligned_row_packs(planner) - 1 < FO_WARP * (uint64_t)FO_VECTOR_DEPTH;
+      return has_short_aligned_rows(planner);
     default:
       return strategy == FO_ROWS || strategy == FO_COLUMNS;
   }
@@ -56,8 +57,7 @@ static fo_strategy choose_strategy(const fo_planner* planner) {
   // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
   if (fits_registers && job->kernel == FO_LOGSUMEXP && !across) return FO_REGISTERS;
   if (fo_prefers_packed(job) && can_serve(planner, FO_PACKED)) return FO_PACKED;
-  const int64_t packs = across ? 0 : aligned_row_packs(planner);
-  if (packs > 0 && packs <= SHORT_ROW_PACKS) return FO_SHORT_ROWS;
+  if (!across && can_serve(planner, FO_SHORT_ROWS)) return FO_SHORT_ROWS;
   if (fits_registers) return FO_REGISTERS;
   if (layout->slices == 1) return FO_ROWS;
   return across || axis_length(job) < SHORTEST_ROW ? FO_COLUMNS : FO_ROWS;
@@ -86,6 +86,12 @@ static void plan_short_rows(const fo_planner* planner, fo_plan* plan) {
   const int64_t wanted = fo_floor_pow2(fo_requested_or(planner->request->lanes, for_writes));
   plan->axis_lanes = plan->lanes = (int)fo_clamp(wanted, fewest, FO_WARP);
   if (plan->access == FO_VECTOR) plan->depth = (int)fo_max(fo_ceil_div(packs, plan->lanes), 2);
+  const int64_t streams = fo_input_count(job) + (job->kernel != FO_LOGSUMEXP);
+  const int64_t moved = streams * fo_ceil_div(packs, plan->lanes) * FO_VECTOR_BYTES;
+  if (planner->request->threads == 0) {
+    plan->threads =
+        (int)fo_clamp(fo_floor_pow2(BYTES_A_BLOCK / moved), FO_SMALL_BLOCK / 2, FO_MAX_THREADS);
+  }
   plan->blocks = fo_ceil_div(plan->units, plan->threads / plan->lanes);
 }
 

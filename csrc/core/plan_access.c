@@ -173,7 +173,7 @@ void fo_plan_column_access(const fo_planner* planner, fo_plan* plan) {
   set_forms(job, line, neighbours, plan);
   plan->units_per_line = fo_ceil_div(line->size, plan->width);
   plan->weave = neighbours ? 1 : plan->units_per_line;
-  if (plan->access == FO_SCALAR && line->size >= WARP_WEAVE_COLUMNS) {
+  if (!neighbours && line->size >= WARP_WEAVE_COLUMNS) {
     plan->weave = FO_WARP;
     plan->units_per_line = fo_ceil_div(plan->units_per_line, FO_WARP) * FO_WARP;
   }

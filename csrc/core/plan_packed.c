@@ -4,10 +4,11 @@
 
 enum {
   LARGEST_GROUP = 2048,  // bytes
-  // Rows that end inside a 32-byte sector make a team write parts of sectors, at up to 4 times the
-  // cost. Reads mind only rows that end inside a pack, and only short ones.
+  // Short rows that end inside a pack go faster here, and so do shorter ones that are written and
+  // end inside a 32-byte sector. Unaligned writes gain up to the largest group.
+  LONGEST_UNALIGNED_ROW = 1024,
+  LONGEST_ROW_OFF_SECTOR = 400,
   SECTOR = 32,
-  LONGEST_ROW_TO_READ = 1024,
   // Lines of fewer bytes than this waste most of each load in the columns strategy.
   SHORTEST_LINE = 64,
   BLOCK_BYTES = 10 << 10,
@@ -39,8 +40,10 @@ bool fo_can_pack(const fo_job* job) {
 bool fo_prefers_packed(const fo_job* job) {
   if (inner_of(job) > 1) return inner_of(job) * itemsize_of(job) < SHORTEST_LINE;
   const int64_t bytes = slice_bytes(job);
-  if (job->kernel != FO_LOGSUMEXP) return bytes % SECTOR != 0 && bytes != FO_VECTOR_BYTES;
-  return bytes % FO_VECTOR_BYTES != 0 && bytes <= LONGEST_ROW_TO_READ;
+  const bool writes = job->kernel != FO_LOGSUMEXP;
+  if (bytes % FO_VECTOR_BYTES != 0) return writes || bytes <= LONGEST_UNALIGNED_ROW;
+  return writes && bytes % SECTOR != 0 && bytes > FO_VECTOR_BYTES &&
+         bytes <= LONGEST_ROW_OFF_SECTOR;
 }
 
 // How many turns shared memory needs for one load of a warp, with `lanes` threads to each row.

@@ -42,20 +42,13 @@ struct Block {
   unsigned running;
 };
 
-struct Copy {
-  char* shared;
-  const char* global;
-  int batch;
-};
-
 struct Thread {
   ucontext_t context;
   unsigned index, block;
   bool done;
   const Barrier* awaited;
   unsigned awaited_generation, cluster_generation;
-  std::vector<Copy> copies;
-  int batches;
+  std::vector<std::pair<char*, const char*>> copies;
 };
 
 const std::function<void()>* kernel;
@@ -148,19 +141,12 @@ const char* shared_memory_of(int cluster_rank) { return blocks[cluster_rank].sha
 void start_copy(char* shared, const char* global) {
   check_access(shared, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
   check_access(global, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
-  current->copies.push_back({shared, global, current->batches});
+  current->copies.emplace_back(shared, global);
 }
 
-void end_copy_batch() { ++current->batches; }
-
-// A copy lands as late as it may.
-void wait_for_copy_batches(int pending) {
-  auto& copies = current->copies;
-  auto copy = copies.begin();
-  for (; copy != copies.end() && copy->batch < current->batches - pending; ++copy) {
-    memcpy(copy->shared, copy->global, FO_VECTOR_BYTES);
-  }
-  copies.erase(copies.begin(), copy);
+void wait_for_own_copies() {
+  for (const auto& [shared, global] : current->copies) memcpy(shared, global, FO_VECTOR_BYTES);
+  current->copies.clear();
 }
 
 uint64_t exchange_in_warp(uint64_t bits, int lane_bits) {
