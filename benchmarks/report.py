@@ -19,6 +19,11 @@ class Row:
         if microseconds is not None and most is not None:
             self.targets.append((against, self.microseconds / microseconds, most))
 
+    def aim_at_floor(self, moved_bytes: int, bytes_a_microsecond: float, most: float) -> None:
+        self.floor = moved_bytes / bytes_a_microsecond
+        self.terabytes_a_second = moved_bytes / self.microseconds / 1e6
+        self.aim("floor", self.floor, most)
+
     def cells(self) -> list[str]:
         def ratio(other: float | None) -> str:
             return f"{self.microseconds / other:.2f}" if other else ""

@@ -31,8 +31,7 @@ def measure(race: Callable[..., Row], workload: Workload, with_peers: bool) -> N
         },
     )
     if workload.over_floor:
-        row.floor, row.terabytes_a_second = moved / copy_bandwidth(), moved / row.microseconds / 1e6
-    row.aim("floor", row.floor, workload.over_floor)
+        row.aim_at_floor(moved, copy_bandwidth(), workload.over_floor)
     row.aim("fastest peer", min(row.peers.values(), default=None), workload.over_peer)
     row.aim("PyTorch", row.peers.get("PyTorch"), workload.over_pytorch)
 

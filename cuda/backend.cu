@@ -14,5 +14,5 @@ static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* 
   }
 }
 
-const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices};
+const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices, fo_cuda_merge};
 #endif

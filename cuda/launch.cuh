@@ -12,6 +12,7 @@ bool fo_cuda_get_limits(int device, fo_limits* limits, fo_error* error);
 bool fo_cuda_logsumexp(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_softmax_backward(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
 }
 
 namespace fo {

@@ -34,12 +34,12 @@ FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& curs
   }
 }
 
-// Tiles of single elements keep too few bytes in flight, so the next one is asked into L2 early.
+// A general tile waits for its operands one after another, so the next one is asked into L2 early.
 // Each thread asks for one element, and neighbours take different ones: together, every 64 bytes.
 template <class Op, class Tile>
 FO_DEVICE void prefetch_tile(const Params<typename Tile::Real>& p, const Cursor& cursor,
                              int first) {
-  if constexpr (Tile::kAccess > FO_SCALED) {
+  if constexpr (Tile::kAccess >= FO_GENERAL) {
     const int pack = first + threadIdx.x % Tile::kDepth;
     const int turn = threadIdx.x / Tile::kDepth;
     const int element = turn % 2 * 2 + turn / 2 % 2;

@@ -66,8 +66,37 @@ def softmax_backward(
     /,
 ) -> None: ...
 
+# Parts are a tuple of arrays each, or with `dim` one stacked array each. `dim` is -1 for none.
+def merge_attention(
+    allocator: _Allocator,
+    stream: _Stream,
+    dim: int,
+    base: float,
+    outputs: tuple[_Array, ...],
+    lses: tuple[_Array, ...],
+    output: _Array,
+    lse: _Array,
+    /,
+) -> None: ...
+
+# A tuple of gradients is empty if they are not wanted. Those of the LSEs are fp32 or fp64.
+def merge_attention_backward(
+    allocator: _Allocator,
+    stream: _Stream,
+    dim: int,
+    base: float,
+    outputs: tuple[_Array, ...],
+    lses: tuple[_Array, ...],
+    output_upstream: _Array,
+    lse_upstream: _Array,
+    output_gradients: tuple[_Array, ...],
+    lse_gradients: tuple[_Array, ...],
+    /,
+) -> None: ...
+
 # The result, or None if the call needs the full path.
 def try_logsumexp(input: object, dim: object, keepdim: object, /) -> Any: ...
+def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...
 def try_logsumexp_backward(input: object, upstream: object, dim: int, /) -> Any: ...
 def try_softmax_backward(result: object, upstream: object, dim: int, log: bool, /) -> Any: ...
 def try_softmax(input: object, dim: object, log: bool, /) -> Any: ...

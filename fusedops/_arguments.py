@@ -12,7 +12,7 @@ def type_name(value: object) -> str:
     return type(value).__name__
 
 
-def _index(dim: Any, wanted: str) -> int:
+def index(dim: Any, wanted: str) -> int:
     if isinstance(dim, int) and not isinstance(dim, bool):
         return dim
     if not isinstance(dim, bool) and hasattr(dim, "__index__"):
@@ -33,15 +33,15 @@ def _wrap(dim: int, ndim: int) -> int:
 
 def one_dim(dim: Any, ndim: int) -> list[int]:
     """The dim, counted from the left, in a list that is empty for a 0-d array."""
-    return [_wrap(_index(dim, "an int"), ndim)][:ndim]
+    return [_wrap(index(dim, "an int"), ndim)][:ndim]
 
 
 def several_dims(dim: Any, ndim: int) -> list[int]:
     """Sorted and counted from the left. An empty tuple means all, as in torch.sum."""
     wanted = "an int or a tuple of ints"
     if not isinstance(dim, (tuple, list)):
-        return [_wrap(_index(dim, wanted), ndim)][:ndim]
-    dims = [_wrap(_index(each, wanted), ndim) for each in dim]
+        return [_wrap(index(dim, wanted), ndim)][:ndim]
+    dims = [_wrap(index(each, wanted), ndim) for each in dim]
     for position, each in enumerate(dims):
         if each in dims[:position]:
             raise RuntimeError(f"dim names {each} more than once: expected distinct dims")
@@ -81,6 +81,6 @@ def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> S
     return tuple([size for d, size in enumerate(shape) if d not in dims])
 
 
-def check_out_shape(given: Sequence[int], wanted: Shape) -> None:
+def check_shape(name: str, given: Sequence[int], wanted: Shape) -> None:
     if tuple(given) != wanted:
-        raise RuntimeError(f"out has shape {list(given)}: expected {list(wanted)}")
+        raise RuntimeError(f"{name} has shape {list(given)}: expected {list(wanted)}")

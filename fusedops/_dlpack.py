@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _C
-from ._arguments import Shape, check_out_shape, type_name
+from ._arguments import Shape, check_shape, type_name
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for device memory and managed memory
@@ -122,7 +122,7 @@ class Call:
                 )
             out = self._empty(shape, dtype)
         view = self.view(name, out)
-        check_out_shape(view.shape, shape)
+        check_shape(name, view.shape, shape)
         if view.dtype not in FLOATS or (dtype_is_fixed and view.dtype != dtype):
             given = getattr(out, "dtype", view.dtype)
             raise RuntimeError(f"{name} has dtype {given}: expected {dtype}")

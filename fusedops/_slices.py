@@ -1,10 +1,10 @@
 """The public logsumexp, softmax and log_softmax: each finds the front end for its arrays."""
 
-import sys
 from types import ModuleType
 from typing import Any, TypeVar
 
 from . import _C
+from ._frameworks import is_eager_torch, is_tensor
 
 Array = TypeVar("Array")
 
@@ -27,15 +27,8 @@ def _chosen_dim(dim: Any, axis: Any) -> Any:
     return axis if dim is _REQUIRED else dim
 
 
-def _is_eager_torch() -> bool:
-    """False under torch.compile, which can't trace a call into C."""
-    torch = sys.modules.get("torch")
-    return torch is not None and not torch.compiler.is_dynamo_compiling()
-
-
 def _front_end(input: object) -> ModuleType:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(input, torch.Tensor):
+    if is_tensor(input):
         import fusedops._torch.slices as slices  # a fifth of the cost of a relative import
 
         return slices
@@ -71,7 +64,7 @@ def logsumexp(
         keepdim = keepdims
     result: Array | None = None
     plain = scale is None and bias is None and mask is None and dtype is None and out is None
-    if plain and _is_eager_torch():
+    if plain and is_eager_torch():
         result = _C.try_logsumexp(input, dim, keepdim)
     if result is None:
         result = _front_end(input).logsumexp(input, dim, keepdim, scale, bias, mask, dtype, out)
@@ -93,7 +86,7 @@ def _softmax(
         dim = _chosen_dim(dim, axis)
     result: Array | None = None
     plain = scale is None and bias is None and mask is None and dtype is None and out is None
-    if plain and _is_eager_torch():
+    if plain and is_eager_torch():
         result = _C.try_softmax(input, dim, log)
     if result is None:
         result = _front_end(input).softmax(input, dim, log, scale, bias, mask, dtype, out)

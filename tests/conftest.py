@@ -63,3 +63,25 @@ def kernel_device(request):
 @pytest.fixture(params=["cpu", CUDA])
 def real_device(request):
     return request.param
+
+
+@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def xp(request):
+    return pytest.importorskip(request.param)
+
+
+@pytest.fixture
+def far_apart(tmp_path):
+    """Makes two rows more than 2^32 elements apart. The pages in between are never touched."""
+
+    def make(device, width):
+        gap = 2**32 + 8
+        if device == "cpu":
+            with (tmp_path / "sparse").open("wb") as file:
+                file.truncate(2 * (gap + width))
+            buffer = torch.from_file(file.name, shared=True, size=gap + width, dtype=torch.bfloat16)
+        else:
+            buffer = torch.empty(gap + width, dtype=torch.bfloat16, device=device)
+        return buffer.as_strided((2, width), (gap, 1)).copy_(torch.randn(2, width))
+
+    return make

@@ -168,16 +168,8 @@ def test_frozen_inputs(device, name, wanted):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_offsets_past_32_bits(device, name, tmp_path):
-    """Two rows far apart in one buffer, whose pages in between are never touched."""
-    gap, width = 2**32 + 8, 1001
-    if device == "cpu":
-        with (tmp_path / "sparse").open("wb") as file:
-            file.truncate(2 * (gap + width))
-        buffer = torch.from_file(file.name, shared=True, size=gap + width, dtype=torch.bfloat16)
-    else:
-        buffer = torch.empty(gap + width, dtype=torch.bfloat16, device=device)
-    x = buffer.as_strided((2, width), (gap, 1)).copy_(torch.randn(2, width))
+def test_offsets_past_32_bits(device, name, far_apart):
+    x = far_apart(device, 1001)
     for dim in (0, 1):
         check(name, x, dim)
         check(name, x, dim, scale=0.5)

@@ -13,11 +13,6 @@ import fusedops
 every_name = pytest.mark.parametrize("name", OPERATORS)
 
 
-@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
-def xp(request):
-    return pytest.importorskip(request.param)
-
-
 def values(*shape):
     return np.random.default_rng(0).normal(size=shape)
 

@@ -26,7 +26,7 @@ def visible(device):
     return {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
 
 
-@pytest.mark.parametrize("example", ["crf", "sinkhorn"])
+@pytest.mark.parametrize("example", ["crf", "sinkhorn", "split_attention"])
 def test_example(real_device, example):
     script = f"examples/{example}.py"
     printed = run(sys.executable, script, cwd=ROOT, PYTHONPATH=str(ROOT), **visible(real_device))

@@ -2,6 +2,7 @@
 #ifndef FUSEDOPS_CORE_BACKEND_H
 #define FUSEDOPS_CORE_BACKEND_H
 
+#include "core/merge_plan.h"
 #include "core/plan.h"
 
 typedef struct {
@@ -14,6 +15,8 @@ typedef struct {
   bool (*get_limits)(int device, fo_limits* limits, fo_error* error);
   bool (*run_slices)(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
                      fo_error* error);
+  bool (*run_merge)(const fo_merge_job* job, const fo_merge_plan* plan, const fo_launch* launch,
+                    fo_error* error);
 } fo_backend;
 
 extern const fo_backend fo_cpu_backend;

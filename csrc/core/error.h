@@ -7,6 +7,7 @@
 typedef enum {
   FO_ERROR_ARGUMENT,
   FO_ERROR_DEVICE,
+  FO_ERROR_MEMORY,
   FO_ERROR_LAUNCH_SHAPE,  // the device has no room for this plan, though a plainer one may run
   FO_ERROR_HOST,          // a callback failed and has already reported why
 } fo_error_kind;

@@ -8,7 +8,7 @@ enum {
   // A thread's set-up costs about as much as one tile, so it should have two or more.
   FEWEST_TILES = 2,
   // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
-  ROW_TILES_TO_REDUCE = 16,
+  ROW_TILES_TO_REDUCE = 8,
   COLUMN_TILES_TO_REDUCE = 64,
   COLUMN_BYTES_TO_HOLD = 256,
   // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
@@ -52,6 +52,15 @@ static int64_t tiles_to_hold(const sizing* s) {
   return (rows ? ROW_BYTES_TO_HOLD / FO_MAX_THREADS : COLUMN_BYTES_TO_HOLD) / s->tile_bytes;
 }
 
+// The cluster that holds a thread's `tiles` between the passes, or 0. An eighth may be left to L2.
+static int64_t blocks_to_hold(const sizing* s, int64_t tiles) {
+  const int64_t most = s->planner->limits->max_cluster;
+  const int64_t fewest =
+      fo_ceil_div(tiles * 8 * s->tile_bytes * FO_MAX_THREADS, (int64_t)ROW_BYTES_TO_HOLD * 9);
+  return fewest > most ? 0
+                       : fo_min(fo_ceil_pow2(fo_ceil_div(tiles * 8, tiles_to_hold(s) * 9)), most);
+}
+
 // Widens the teams of a job too small to fill the chip.
 static int64_t lanes_to_fill(const sizing* s, int64_t lanes, int64_t most) {
   const int64_t full_chip = resident_blocks(s) * FO_MAX_THREADS;
@@ -91,8 +100,10 @@ static int64_t column_lanes(const sizing* s) {
   int64_t lanes = fo_clamp(fo_ceil_pow2(fo_ceil_div(tiles_a_thread(s, 1), each)), fewest, most);
   lanes = lanes_to_fill(s, lanes, most);
   const int64_t blocks_at_most = fo_ceil_div(plan->units * most, plan->threads);
-  if (tiles_a_thread(s, most) > COLUMN_TILES_TO_REDUCE && blocks_at_most < 4 * resident_blocks(s) &&
-      s->planner->limits->grid_sync) {
+  const int64_t tiles = tiles_a_thread(s, most);
+  const bool is_long =
+      s->two_passes ? blocks_to_hold(s, tiles) == 0 : tiles > COLUMN_TILES_TO_REDUCE;
+  if (is_long && blocks_at_most < 4 * resident_blocks(s) && s->planner->limits->grid_sync) {
     // Few long columns go to one grid. With at least four splits each, it is nearly full.
     const int64_t for_four_splits = resident_blocks(s) * plan->threads / (4 * plan->units);
     const int64_t wide_enough = plan->threads / fo_ceil_pow2(plan->units_per_line);
@@ -133,9 +144,7 @@ static void choose_splits(const sizing* s) {
     set_splits(s, request->join == FO_GRID ? FO_GRID : FO_CLUSTER, request->splits);
     return;
   }
-  // The blocks that hold a unit between the passes, or 0. An eighth of it may be left to L2.
-  int64_t to_hold = s->two_passes ? fo_ceil_pow2(fo_ceil_div(tiles * 8, tiles_to_hold(s) * 9)) : 1;
-  if (to_hold > limits->max_cluster) to_hold = 0;
+  const int64_t to_hold = s->two_passes ? blocks_to_hold(s, tiles) : 1;
   const int64_t blocks = unit_blocks(plan);
   const int64_t to_fill = fo_min(resident_blocks(s) / blocks, tiles);
   // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
@@ -195,7 +204,7 @@ static void size_memory(const sizing* s) {
   if (s->two_passes) {
     const int64_t wanted = tiles_a_thread(s, plan->axis_lanes) - 1;
     // Two blocks, so that one loads while the other stores. A grid must be resident all at once.
-    const bool streams = wanted > 2 * tiles_to_hold(s);
+    const bool streams = wanted * layer_bytes > 2 * (int64_t)ROW_BYTES_TO_HOLD;
     const int sharers = plan->join == FO_GRID ? blocks_a_multiprocessor(s) : 2;
     const int64_t room = fo_min(limits->shared_per_multiprocessor / sharers - RESERVED_SHARED,
                                 limits->shared_per_block);

@@ -2,10 +2,10 @@
 #include <float.h>
 #include <math.h>
 
-#include "core/backend.h"
 #include "core/integers.h"
 #include "core/max_sum.h"
 #include "cpu/convert.h"
+#include "cpu/kernels.h"
 
 enum { TILE = 128 };
 
@@ -199,7 +199,7 @@ static void run_slice(const fo_job* job, const position* slice, tile* t) {
   }
 }
 
-static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
+bool fo_cpu_run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
                        fo_error* error) {
   (void)plan, (void)launch, (void)error;
   tile t = {.job = job};
@@ -210,11 +210,3 @@ static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* 
   }
   return true;
 }
-
-static bool get_limits(int device, fo_limits* limits, fo_error* error) {
-  (void)device, (void)error;
-  *limits = (fo_limits){.multiprocessors = 0};
-  return true;
-}
-
-const fo_backend fo_cpu_backend = {get_limits, run_slices};

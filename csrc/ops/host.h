@@ -27,4 +27,11 @@ typedef struct fo_host {
 // Null, with the error set, if this build has none for the device.
 const fo_backend* fo_find_backend(const fo_host* host, fo_device device, fo_error* error);
 
+// The device's limits, less what this host or its overrides rule out.
+bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device, fo_limits* limits,
+                      fo_error* error);
+
+bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_launch* launch,
+                       fo_error* error);
+
 #endif

@@ -131,27 +131,12 @@ static bool plan_and_run(const fo_job* job, const fo_backend* backend, const fo_
   fo_plan plan;
   if (!fo_make_plan(job, limits, &host->overrides->request, &plan, error)) return false;
   if (host->overrides->records) host->overrides->last_plan = plan;
-  fo_launch launch = {device, host->stream, NULL};
-  if (plan.workspace_bytes > 0) {
-    launch.workspace = host->allocate(host, plan.workspace_bytes);
-    if (!launch.workspace) return fo_fail(error, FO_ERROR_HOST, "no workspace");
-  }
+  fo_launch launch;
+  if (!fo_prepare_launch(host, device, plan.workspace_bytes, &launch, error)) return false;
   host->suspend(host);
   const bool ran = backend->run_slices(job, &plan, &launch, error);
   host->resume(host);
   return ran;
-}
-
-static void narrow_limits(const fo_host* host, fo_limits* limits) {
-  const fo_overrides* overrides = host->overrides;
-  if (!host->allocate) limits->grid_sync = false;
-  if (overrides->no_early_launch) limits->early_launch = false;
-  if (overrides->max_cluster > 0) {
-    limits->max_cluster = (int)fo_min(limits->max_cluster, overrides->max_cluster);
-  }
-  if (overrides->multiprocessors > 0) {
-    limits->multiprocessors = (int)fo_min(limits->multiprocessors, overrides->multiprocessors);
-  }
 }
 
 bool fo_run_slice_call(const fo_slice_call* call, fo_host* host, fo_error* error) {
@@ -166,8 +151,7 @@ bool fo_run_slice_call(const fo_slice_call* call, fo_host* host, fo_error* error
   }
 
   fo_limits limits;
-  if (!backend->get_limits(device.index, &limits, error)) return false;
-  narrow_limits(host, &limits);
+  if (!fo_usable_limits(host, backend, device.index, &limits, error)) return false;
   if (plan_and_run(&job, backend, &limits, device.index, host, error)) return true;
   if (error->kind != FO_ERROR_LAUNCH_SHAPE) return false;
   // A process that has only a share of the GPU can't always place blocks that wait for each other.

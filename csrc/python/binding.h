@@ -41,6 +41,11 @@ FO_FASTCALL(fo_py_logsumexp_backward);
 FO_FASTCALL(fo_py_softmax);
 FO_FASTCALL(fo_py_softmax_backward);
 
+// merge.c
+FO_FASTCALL(fo_py_merge_attention);
+FO_FASTCALL(fo_py_merge_attention_backward);
+FO_FASTCALL(fo_py_try_merge_attention);
+
 // pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
 PyObject* fo_py_bind_torch(PyObject* module, PyObject* hooks);
 FO_FASTCALL(fo_py_is_direct);
@@ -49,8 +54,8 @@ typedef enum { FO_DECLINED, FO_PLAIN, FO_NEEDS_GRADIENT } fo_shortcut;
 fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
 // Runs the shortcut again inside its autograd.Function, on the same three arguments.
 PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args);
-// A new contiguous tensor with the dtype and device of `like`, and `result`'s shape. Views it.
-PyObject* fo_new_torch_tensor(const fo_tensor* like, fo_tensor* result);
+// A new contiguous tensor with the shape, dtype and device that `result` names, which views it.
+PyObject* fo_new_torch_tensor(fo_tensor* result);
 PyObject* fo_torch_workspace_allocator(void);
 
 // shortcuts.c: the commonest calls on a PyTorch tensor, whole. None means: take the long way.

@@ -34,7 +34,8 @@ bool fo_close_host(fo_py_host* host, bool succeeded) {
   // The framework's allocator is ordered on the stream, so the kernel keeps its workspace.
   Py_XDECREF(host->workspace);
   if (!succeeded && host->error.kind != FO_ERROR_HOST) {
-    PyErr_SetString(PyExc_RuntimeError, host->error.message);
+    PyErr_SetString(host->error.kind == FO_ERROR_MEMORY ? PyExc_MemoryError : PyExc_RuntimeError,
+                    host->error.message);
   }
   return succeeded;
 }

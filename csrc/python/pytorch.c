@@ -115,7 +115,7 @@ static bool set_item(PyObject* tuple, int index, int64_t value) {
   return item && PyTuple_SetItem(tuple, index, item) == 0;
 }
 
-PyObject* fo_new_torch_tensor(const fo_tensor* like, fo_tensor* result) {
+PyObject* fo_new_torch_tensor(fo_tensor* result) {
   PyObject* shape = PyTuple_New(result->ndim);
   PyObject* strides = PyTuple_New(result->ndim);
   bool filled = shape && strides;
@@ -124,8 +124,8 @@ PyObject* fo_new_torch_tensor(const fo_tensor* like, fo_tensor* result) {
     filled = set_item(shape, d, result->shape[d]) && set_item(strides, d, stride);
     stride *= result->shape[d] > 1 ? result->shape[d] : 1;
   }
-  PyObject* empty = hooks[like->device.kind == FO_CUDA ? EMPTY_CUDA : EMPTY_CPU];
-  PyObject* dtype = PyTuple_GetItem(hooks[DTYPES], like->dtype);
+  PyObject* empty = hooks[result->device.kind == FO_CUDA ? EMPTY_CUDA : EMPTY_CPU];
+  PyObject* dtype = PyTuple_GetItem(hooks[DTYPES], result->dtype);
   PyObject* tensor =
       filled ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
   Py_XDECREF(shape);

@@ -43,7 +43,9 @@ static PyObject* open_call(PyObject* object, const fo_tensor* input, uint64_t dr
   for (int d = 0; d < input->ndim; ++d) {
     if (!(dropped >> d & 1)) result->shape[result->ndim++] = shrunk >> d & 1 ? 1 : input->shape[d];
   }
-  PyObject* tensor = fo_new_torch_tensor(input, result);
+  result->dtype = input->dtype;
+  result->device = input->device;
+  PyObject* tensor = fo_new_torch_tensor(result);
   if (tensor &&
       !fo_open_host(host, fo_torch_workspace_allocator(), Py_None, object, input->device)) {
     Py_CLEAR(tensor);

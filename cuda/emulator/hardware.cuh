@@ -21,7 +21,7 @@ extern "C" {
 
 namespace fo {
 
-using std::exp, std::fma, std::fmax, std::fmin, std::log, std::max, std::min;
+using std::exp, std::exp2, std::fabs, std::fma, std::fmax, std::fmin, std::log, std::max, std::min;
 
 struct Index {
   unsigned x;

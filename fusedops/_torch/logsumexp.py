@@ -56,13 +56,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None
     scores.remember_operands(ctx, inputs)
 
 
-def _backward(ctx: Any, upstream: Tensor | None, _: object) -> tuple[Tensor | None, ...]:
+def _backward(
+    ctx: Any, needs: Sequence[bool], upstream: Tensor | None, _: object
+) -> tuple[Tensor | None, ...]:
     if upstream is None:
-        return (None,) * len(ctx.needs_input_grad)
+        return (None,) * len(needs)
     input, scale, bias, mask, stats = ctx.saved_tensors
     operands = input, scale, ctx.scale_number, bias, mask, ctx.dims, stats, upstream
     return scores.operand_gradients(
-        ctx, input, scale, upstream, lambda *factor: gradient(*operands, *factor)
+        ctx, needs, input, scale, upstream, lambda *factor: gradient(*operands, *factor)
     )
 
 

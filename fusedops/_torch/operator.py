@@ -1,10 +1,11 @@
 """Joins a kernel to PyTorch, and sends each call down the cheapest route that is right for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from .. import _C
@@ -23,7 +24,9 @@ class Operator:
     `allocate` makes the results, for fake tensors too. `launch` takes them after the arguments and
     fills them. `composed` computes the same from PyTorch's operators. `batched` takes (batch size,
     batch dims, arguments), and returns the results and their batch dims. Without `save` and
-    `backward`, derivatives come from `composed`.
+    `backward`, derivatives come from `composed`. `backward` takes (ctx, which arguments need a
+    gradient, *upstream). If the schema ends in a list of tensors, at position `list_at`, callers
+    and callables see its items as further arguments: autograd.Function does not look into lists.
     """
 
     def __init__(
@@ -36,20 +39,16 @@ class Operator:
         batched: Callable[..., Any],
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
+        list_at: int | None = None,
     ) -> None:
+        self._list_at = list_at
         self.composed = composed
         self._allocate, self._launch = allocate, launch
         save, backward = save or self._save_all, backward or self._composed_backward
 
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self.registered = registered = getattr(torch.ops.fusedops, name).default
-        for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, self.run, key)
-        torch.library.register_fake(registered, allocate, lib=_LIBRARY)
-        torch.library.register_autograd(registered, backward, setup_context=save, lib=_LIBRARY)
-        torch.library.register_vmap(
-            registered, lambda info, dims, *args: batched(info.batch_size, dims, args), lib=_LIBRARY
-        )
+        self._registered = getattr(torch.ops.fusedops, name).default
+        self._register(name, batched, save, backward)
 
         def run_and_save(ctx: Any, *args: Any) -> Any:
             results = self.run(*args)
@@ -58,16 +57,62 @@ class Operator:
 
         def function(**members: Any) -> Any:
             title = name.title().replace("_", "")
-            members["backward"] = staticmethod(backward)
+            members["backward"] = staticmethod(
+                lambda ctx, *upstream: backward(ctx, ctx.needs_input_grad, *upstream)
+            )
             return type(f"Fused{title}", (torch.autograd.Function,), members)
 
         # torch.func needs setup_context, but that form binds its signature on every call.
         self._eager = function(forward=staticmethod(run_and_save))
         self._transformable = function(
-            forward=staticmethod(lambda *args: registered(*args)),
+            forward=staticmethod(lambda *args: self._dispatch(*args)),
             setup_context=staticmethod(save),
             generate_vmap_rule=True,
         )
+
+    def _spread(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(args) if self._list_at is None else (*args[:-1], *args[-1])
+
+    def _gather(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        at = self._list_at
+        return tuple(args) if at is None else (*args[:at], list(args[at:]))
+
+    def _register(
+        self,
+        name: str,
+        batched: Callable[..., Any],
+        save: Callable[..., None],
+        backward: Callable[..., Any],
+    ) -> None:
+        operator, spread = self._registered, self._spread
+        returns_list = isinstance(operator._schema.returns[0].type, torch.ListType)
+
+        def listed(results: Any) -> Any:
+            return list(results) if returns_list else results
+
+        def on_backward(ctx: Any, *upstream: Any) -> Any:
+            upstream = upstream[0] if returns_list else upstream
+            return self._gather(backward(ctx, spread(ctx.needs_input_grad), *upstream))
+
+        def on_vmap(info: Any, dims: Any, *args: Any) -> Any:
+            return tuple(map(listed, batched(info.batch_size, spread(dims), spread(args))))
+
+        for key in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, lambda *args: listed(self.run(*spread(args))), key)
+        torch.library.register_fake(
+            operator, lambda *args: listed(self._allocate(*spread(args))), lib=_LIBRARY
+        )
+        torch.library.register_autograd(
+            operator,
+            on_backward,
+            setup_context=lambda ctx, inputs, output: save(ctx, spread(inputs), output),
+            lib=_LIBRARY,
+        )
+        torch.library.register_vmap(operator, on_vmap, lib=_LIBRARY)
+
+    def _dispatch(self, *args: Any) -> Any:
+        results = self._registered(*self._gather(args))
+        return tuple(results) if isinstance(results, list) else results
 
     def run(self, *args: Any) -> Any:
         results = self._allocate(*args)
@@ -78,15 +123,17 @@ class Operator:
         ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in inputs])
         ctx.options = [None if isinstance(arg, Tensor) else arg for arg in inputs]
 
-    def _composed_backward(self, ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def _composed_backward(
+        self, ctx: Any, needs: Sequence[bool], *upstream: Tensor
+    ) -> tuple[Tensor | None, ...]:
         args = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.options, strict=True)]
-        wanted = {i: args[i] for i, needs in enumerate(ctx.needs_input_grad) if needs}
+        wanted = {i: args[i] for i, needed in enumerate(needs) if needed}
 
         def of_wanted(given: dict[int, Tensor]) -> Any:
             return self.composed(*[given.get(i, arg) for i, arg in enumerate(args)])
 
-        pull_back = torch.func.vjp(of_wanted, wanted)[1]
-        (gradients,) = pull_back(upstream if len(upstream) > 1 else upstream[0])
+        results, pull_back = torch.func.vjp(of_wanted, wanted)[:2]
+        (gradients,) = pull_back(upstream if isinstance(results, tuple) else upstream[0])
         return tuple(gradients.get(i) for i in range(len(args)))
 
     def __call__(self, *args: Any) -> Any:
@@ -97,6 +144,9 @@ class Operator:
                 if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
                     return self._eager.apply(*args)
                 return self.run(*args)
+            # is_grads_batched=True loops over the batch, but can't for an operator with a list.
+            if self._list_at is not None and any(map(is_legacy_batchedtensor, tensors)):
+                return self.composed(*args)
         if forward_ad._current_level >= 0:
             return self.composed(*args)
         if torch._C._are_functorch_transforms_active():
@@ -104,4 +154,4 @@ class Operator:
                 return self.composed(*args)
             if _under_grad_transform():
                 return self._transformable.apply(*args)
-        return self.registered(*args)
+        return self._dispatch(*args)

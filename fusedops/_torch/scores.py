@@ -1,6 +1,6 @@
 """What the slice operators share about input * scale + bias: its shape and its gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ def remember_operands(ctx: Any, inputs: tuple[Any, ...]) -> None:
 
 def operand_gradients(
     ctx: Any,
+    needs: Sequence[bool],
     input: Tensor | None,
     scale: Tensor | None,
     upstream: Tensor,
@@ -43,7 +44,6 @@ def operand_gradients(
     gradient_times(tensor, number, dtype) is the scores' gradient times a factor, in the broadcast
     shape. A broadcast operand's is summed from it in full precision, and freed before the next.
     """
-    needs = ctx.needs_input_grad
 
     def gradient_of(operand: int, factor: Tensor | None, number: float) -> Tensor:
         shape, dtype = ctx.operands[operand]

@@ -80,7 +80,7 @@ class _Scores:
     def wrote_directly(
         self, kernel: Any, out: Tensor, shape: _arguments.Shape, *options: object
     ) -> bool:
-        tensors.prepare_out(out, shape, self.floats)
+        tensors.prepare_out("out", out, shape, self.floats)
         if not self.has_kernel(out.dtype):
             return False
         if not tensors.can_write_directly([out], [*self.floats, self.mask]):

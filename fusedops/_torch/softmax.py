@@ -41,11 +41,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     scores.remember_operands(ctx, inputs)
 
 
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, needs: Sequence[bool], upstream: Tensor) -> tuple[Tensor | None, ...]:
     result, input, scale, mask = ctx.saved_tensors
     operands = result, mask, ctx.dims, ctx.log, upstream
     return scores.operand_gradients(
-        ctx, input, scale, upstream, lambda *factor: gradient(*operands, *factor)
+        ctx, needs, input, scale, upstream, lambda *factor: gradient(*operands, *factor)
     )
 
 

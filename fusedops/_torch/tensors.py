@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._arguments import Shape, check_out_shape, type_name
+from .._arguments import Shape, check_shape, type_name
 from .hooks import KERNEL_DTYPES
 
 
@@ -59,7 +59,7 @@ def autocast_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
     return dtype
 
 
-def prepare_out(out: Tensor, shape: Shape, inputs: Sequence[Tensor]) -> None:
+def prepare_out(name: str, out: Tensor, shape: Shape, inputs: Sequence[Tensor]) -> None:
     """As in PyTorch, an `out` with no elements takes the result's shape."""
     if needs_gradient([*inputs, out]):
         raise RuntimeError(
@@ -67,7 +67,7 @@ def prepare_out(out: Tensor, shape: Shape, inputs: Sequence[Tensor]) -> None:
         )
     if out.numel() == 0 and out.shape != shape:
         out.resize_(shape)
-    check_out_shape(out.shape, shape)
+    check_shape(name, out.shape, shape)
 
 
 def can_write_directly(outs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> bool:

@@ -1,0 +1,9 @@
+#include "cpu/kernels.h"
+
+static bool get_limits(int device, fo_limits* limits, fo_error* error) {
+  (void)device, (void)error;
+  *limits = (fo_limits){.multiprocessors = 0};
+  return true;
+}
+
+const fo_backend fo_cpu_backend = {get_limits, fo_cpu_run_slices, fo_cpu_run_merge};
