@@ -20,6 +20,11 @@ struct MergeParams {
   int64_t table[FO_MERGE_TABLE_WORDS];
 };
 
+// Of a row, in bytes.
+struct Offsets {
+  int64_t values, lse;
+};
+
 // One state's share of one row.
 struct Place {
   char* values;
@@ -34,10 +39,10 @@ class MergeRow {
  public:
   using Real = Real_;
   static constexpr bool kUniform = !std::is_void_v<Element>;
-  // A share is one or two packs, of 16 bytes if it can be.
+  static constexpr int kShare = FO_MERGE_SHARE(sizeof(Real) == sizeof(double));
   static constexpr int kWidth =
       std::is_same_v<Element, Half> || std::is_same_v<Element, BFloat> ? 8 : 4;
-  static constexpr int kDepth = FO_MERGE_SHARE / kWidth;
+  static constexpr int kDepth = kShare / kWidth;
   using Values = Real[kDepth][kWidth];
 
   // A part's share as loaded. Nothing waits for it until get().
@@ -58,20 +63,44 @@ class MergeRow {
 
   template <class Visit>
   static FO_DEVICE void for_each(Visit visit) {
-    FO_UNROLL for (int i = 0; i < FO_MERGE_SHARE; ++i) visit(i / kWidth, i % kWidth);
+    FO_UNROLL for (int i = 0; i < kShare; ++i) visit(i / kWidth, i % kWidth);
+  }
+
+  FO_DEVICE Offsets offsets(int layout) const {
+    Offsets total = {0, 0};
+    uint64_t index = row_;
+    FO_NO_UNROLL for (int d = 0; d < p_.ndim; ++d) {
+      const uint64_t outer = d + 1 < p_.ndim ? index / uint64_t(word(d)) : 0;
+      const int64_t along = index - outer * word(d);
+      total.values += along * word(layout + FO_ROW_STRIDES + 2 * d);
+      total.lse += along * word(layout + FO_ROW_STRIDES + 2 * d + 1);
+      index = outer;
+    }
+    return total;
   }
 
   FO_DEVICE Place locate(const fo_states& states, int state) const {
     return place(states, state, offsets(states.layout + state * states.layout_step));
   }
 
+  // `first` is offsets() of the states' first layout, which serves them all if they share it.
+  FO_DEVICE Place locate(const fo_states& states, int state, Offsets first) const {
+    return states.layout_step == 0 ? place(states, state, first) : locate(states, state);
+  }
+
   FO_DEVICE Place locate_part(int part) const {
-    return kUniform || p_.inputs.layout_step == 0 ? place(p_.inputs, part, shared_)
-                                                  : locate(p_.inputs, part);
+    return kUniform ? place(p_.inputs, part, shared_) : locate(p_.inputs, part, shared_);
+  }
+
+  FO_DEVICE void prefetch_values(const Place& at) const {
+    FO_UNROLL for (int k = 0; k < kDepth; ++k) {
+      if (has_bit(present_, k * kWidth))
+        prefetch(at.values + (start_ + k * kWidth * p_.head_lanes) * at.head_stride);
+    }
   }
 
   // The values that a row's lanes take in one round.
-  FO_DEVICE int round_size() const { return p_.head_lanes * FO_MERGE_SHARE; }
+  FO_DEVICE int round_size() const { return p_.head_lanes * kShare; }
 
   // Selects this lane's share of the round that starts at value `first`.
   FO_DEVICE void start_round(int64_t first, bool exists) {
@@ -79,6 +108,8 @@ class MergeRow {
     const int weave = aligned ? 1 : p_.head_lanes;
     start_ = first + lane_ * (aligned ? kWidth : 1);
     const int left = exists ? int(min(p_.head - start_, int64_t(round_size()))) : 0;
+    present_ = low_bits(kShare);
+    if (left > (kDepth - 1) * kWidth * p_.head_lanes + (kWidth - 1) * weave) return;
     present_ = 0;
     for_each([&](int k, int v) {
       const int offset = k * kWidth * p_.head_lanes + (kUniform ? 0 : v * weave);
@@ -122,25 +153,8 @@ class MergeRow {
   }
 
  private:
-  struct Offsets {
-    int64_t values, lse;
-  };
-
   FO_DEVICE int64_t word(int index) const {
     return !kUniform && p_.spilled ? p_.spilled[index] : p_.table[index];
-  }
-
-  FO_DEVICE Offsets offsets(int layout) const {
-    Offsets total = {0, 0};
-    uint64_t index = row_;
-    FO_NO_UNROLL for (int d = 0; d < p_.ndim; ++d) {
-      const uint64_t outer = d + 1 < p_.ndim ? index / uint64_t(word(d)) : 0;
-      const int64_t along = index - outer * word(d);
-      total.values += along * word(layout + FO_ROW_STRIDES + 2 * d);
-      total.lse += along * word(layout + FO_ROW_STRIDES + 2 * d + 1);
-      index = outer;
-    }
-    return total;
   }
 
   FO_DEVICE Place place(const fo_states& states, int state, Offsets row) const {

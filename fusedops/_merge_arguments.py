@@ -16,7 +16,7 @@ class Parts:
     def __init__(self, outputs: Any, lses: Any, dim: Any, base: Any, out: Any) -> None:
         if isinstance(base, bool) or not isinstance(base, (float, int, Real)):
             raise TypeError(f"base is of type {type_name(base)}: expected a number")
-        if not 1 < base < math.inf:
+        if not 1 < float(base) < math.inf:
             raise ValueError(f"base is {base}: expected a number above 1")
         if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
             raise TypeError(f"out is of type {type_name(out)}: expected a pair (output, lse)")

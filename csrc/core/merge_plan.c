@@ -5,15 +5,16 @@
 
 enum {
   // Threads a multiprocessor should have before a small merge stops sharing out its parts.
-  ENOUGH_THREADS = 512,
+  ENOUGH_THREADS = 384,
   // A thread loads this many parts at once, so fewer are not worth sharing.
   PARTS_A_LANE = 4,
   MOST_PART_LANES = 16,
+  WIDEST_PACK = 8,
 };
 
-// The most neighbouring values, up to FO_MERGE_SHARE, that every state can move in aligned packs.
+// The most neighbouring values, up to WIDEST_PACK, that every state can move in aligned packs.
 static int64_t aligned_width(const fo_merge_job* job, const fo_states* states, int count) {
-  int64_t width = job->head % FO_MERGE_SHARE == 0    ? FO_MERGE_SHARE
+  int64_t width = job->head % WIDEST_PACK == 0       ? WIDEST_PACK
                   : job->head % FO_SCALAR_WIDTH == 0 ? FO_SCALAR_WIDTH
                                                      : 1;
   if (!states->has_values) return width;
@@ -38,7 +39,7 @@ static void choose_access(const fo_merge_job* job, const fo_plan_request* reques
       job->inputs.layout_step == 0 && job->table[job->inputs.layout + FO_LSE_DTYPE] == FO_F32;
   if (job->wide || request->access == FO_WIDE) {
     plan->access = FO_WIDE;
-  } else if (width == FO_MERGE_SHARE && uniform && job->words <= FO_MERGE_TABLE_WORDS &&
+  } else if (width == WIDEST_PACK && uniform && job->words <= FO_MERGE_TABLE_WORDS &&
              request->access < FO_GENERAL) {
     plan->access = FO_VECTOR;
   } else {
@@ -48,7 +49,7 @@ static void choose_access(const fo_merge_job* job, const fo_plan_request* reques
 
 static void choose_lanes(const fo_merge_job* job, const fo_limits* limits,
                          const fo_plan_request* request, fo_merge_plan* plan) {
-  const int64_t shares = fo_max(fo_ceil_div(job->head, FO_MERGE_SHARE), 1);
+  const int64_t shares = fo_max(fo_ceil_div(job->head, FO_MERGE_SHARE(plan->access == FO_WIDE)), 1);
   if (job->backward) {
     plan->head_lanes = (int)fo_min(fo_ceil_pow2(shares), FO_WARP);
     return;
@@ -56,7 +57,6 @@ static void choose_lanes(const fo_merge_job* job, const fo_limits* limits,
   const int64_t to_fill = (int64_t)limits->multiprocessors * ENOUGH_THREADS / (job->rows * shares);
   const int64_t lanes = fo_requested_or(request->lanes, fo_min(to_fill, job->parts / PARTS_A_LANE));
   plan->part_lanes = (int)fo_min(fo_floor_pow2(lanes), MOST_PART_LANES);
-  if (plan->part_lanes > 1 && request->threads == 0) plan->threads = FO_MAX_THREADS;
   const int64_t rounds = fo_ceil_div(shares, plan->threads / plan->part_lanes);
   plan->head_lanes = (int)fo_ceil_div(shares, rounds);
   // In place, one block must see all of a row's reads of the LSEs end before it writes one.
@@ -74,7 +74,7 @@ bool fo_plan_merge(const fo_merge_job* job, const fo_limits* limits, const fo_pl
   plan->rows_a_block = plan->threads / plan->part_lanes / plan->head_lanes;
   plan->blocks = fo_ceil_div(job->rows, plan->rows_a_block) * plan->splits;
   if (plan->part_lanes > 1) {
-    plan->shared_bytes = plan->threads * FO_MERGE_SHARE * (plan->access == FO_WIDE ? 8 : 4);
+    plan->shared_bytes = plan->threads * FO_MERGE_SHARE(false) * (int)sizeof(float);
   }
   if (job->words > FO_MERGE_TABLE_WORDS)
     plan->workspace_bytes = (size_t)job->words * sizeof(int64_t);

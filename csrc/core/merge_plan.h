@@ -1,11 +1,11 @@
-// How a merge is laid over a GPU. A thread takes FO_MERGE_SHARE values of a row at a time.
+// How a merge is laid over a GPU. A thread takes a share of a row's values at a time.
 #ifndef FUSEDOPS_CORE_MERGE_PLAN_H
 #define FUSEDOPS_CORE_MERGE_PLAN_H
 
 #include "core/merge_job.h"
 #include "core/plan.h"
 
-#define FO_MERGE_SHARE 8
+#define FO_MERGE_SHARE(wide) ((wide) ? 8 : 16)
 // The words that travel as a kernel's argument. A longer table is first written to the workspace.
 #define FO_MERGE_TABLE_WORDS 288
 

@@ -52,13 +52,14 @@ static int64_t tiles_to_hold(const sizing* s) {
   return (rows ? ROW_BYTES_TO_HOLD / FO_MAX_THREADS : COLUMN_BYTES_TO_HOLD) / s->tile_bytes;
 }
 
-// The cluster that holds a thread's `tiles` between the passes, or 0. An eighth may be left to L2.
+// The cluster that holds a thread's `tiles` between the passes, or 0.
 static int64_t blocks_to_hold(const sizing* s, int64_t tiles) {
   const int64_t most = s->planner->limits->max_cluster;
-  const int64_t fewest =
-      fo_ceil_div(tiles * 8 * s->tile_bytes * FO_MAX_THREADS, (int64_t)ROW_BYTES_TO_HOLD * 9);
-  return fewest > most ? 0
-                       : fo_min(fo_ceil_pow2(fo_ceil_div(tiles * 8, tiles_to_hold(s) * 9)), most);
+  const int64_t fewest = fo_ceil_div(tiles * s->tile_bytes * FO_MAX_THREADS, ROW_BYTES_TO_HOLD);
+  // Just past the largest cluster, it still pays to leave an eighth to L2.
+  if (fewest * 8 > most * 9) return 0;
+  const int64_t blocks = fo_ceil_div(tiles, tiles_to_hold(s));
+  return fo_min(blocks <= 8 ? blocks : most, most);
 }
 
 // Widens the teams of a job too small to fill the chip.
@@ -96,7 +97,9 @@ static int64_t column_lanes(const sizing* s) {
   const int64_t fewest = narrow ? fo_min(fo_floor_pow2(s->steps / plan->depth), most) : 1;
   if (fo_reads_stats(s->planner->job)) return lanes_to_fill(s, fewest, most);
 
-  const int64_t each = s->two_passes ? tiles_to_hold(s) : COLUMN_TILES_TO_REDUCE;
+  // Single elements keep a multiprocessor waiting, so a last, thin wave of long blocks costs more.
+  const int64_t to_reduce = COLUMN_TILES_TO_REDUCE / (plan->weave == 1 ? 1 : 4);
+  const int64_t each = s->two_passes ? tiles_to_hold(s) : to_reduce;
   int64_t lanes = fo_clamp(fo_ceil_pow2(fo_ceil_div(tiles_a_thread(s, 1), each)), fewest, most);
   lanes = lanes_to_fill(s, lanes, most);
   const int64_t blocks_at_most = fo_ceil_div(plan->units * most, plan->threads);
@@ -148,8 +151,8 @@ static void choose_splits(const sizing* s) {
   const int64_t blocks = unit_blocks(plan);
   const int64_t to_fill = fo_min(resident_blocks(s) / blocks, tiles);
   // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
-  const int64_t cluster_fill = fo_floor_pow2(
-      fo_clamp(to_fill, 1, fo_min(limits->multiprocessors * 2 / blocks, limits->max_cluster)));
+  const int64_t cluster_fill = fo_floor_pow2(fo_clamp(
+      to_fill, 1, fo_min((int64_t)limits->multiprocessors * 2 / blocks, limits->max_cluster)));
   const int64_t cluster = fo_max(cluster_fill, to_hold);
   const bool grid_pays =
       to_hold == 0 || (to_fill > cluster && tiles >= TILES_WORTH_A_GRID * cluster);

@@ -51,6 +51,7 @@ class FusedSoftmax(torch.autograd.Function):
 
 
 # Function.apply's Python wrapper only looks for torch.func, which the shortcut has ruled out.
-APPLIES = tuple(
-    super(torch.autograd.Function, each).apply for each in (FusedLogsumexp, FusedSoftmax)
-)  # type: ignore[misc]
+APPLIES = (
+    super(torch.autograd.Function, FusedLogsumexp).apply,  # type: ignore[misc]
+    super(torch.autograd.Function, FusedSoftmax).apply,  # type: ignore[misc]
+)

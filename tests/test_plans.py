@@ -1,0 +1,97 @@
+"""The planner on full-size inputs, for several cards, with a back end that launches nothing."""
+
+import ctypes
+import itertools
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import fusedops
+from fusedops import _plans
+
+KIB = 1024
+LAUNCH_SHAPE_ERROR = 3  # in csrc/core/error.h
+
+
+class Limits(ctypes.Structure):
+    _fields_ = (
+        ("multiprocessors", ctypes.c_int),
+        ("shared_per_multiprocessor", ctypes.c_int),
+        ("shared_per_block", ctypes.c_int),
+        ("max_cluster", ctypes.c_int),
+        ("grid_sync", ctypes.c_bool),
+        ("early_launch", ctypes.c_bool),
+    )
+
+
+H100 = Limits(132, 228 * KIB, 227 * KIB, 16, True, True)
+A100 = Limits(108, 164 * KIB, 163 * KIB, 1, True, False)
+T4 = Limits(40, 64 * KIB, 64 * KIB, 1, True, False)
+
+
+@contextmanager
+def planning_for(limits, accepts=lambda plan: True):
+    @ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int, ctypes.POINTER(Limits), ctypes.c_void_p)
+    def get_limits(device, answer, error):
+        answer[0] = limits
+        return True
+
+    @ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_int))
+    def run_slices(job, plan, launch, error_kind):
+        error_kind[0] = LAUNCH_SHAPE_ERROR
+        return accepts(_plans.last())
+
+    table = (ctypes.c_void_p * 3)(
+        *[ctypes.cast(f, ctypes.c_void_p) for f in (get_limits, run_slices)]
+    )
+    with _plans.forced(backend=ctypes.addressof(table)):
+        yield
+
+
+def plan_of(operator, shape, dim, dtype=torch.float32, **options):
+    operator(torch.empty(shape, dtype=dtype), dim, **options)  # pages that are never touched
+    return _plans.last()
+
+
+@pytest.mark.parametrize("limits", [H100, A100, T4])
+def test_plans_keep_to_the_limits(limits):
+    lengths = [n + odd for n in (2, 20, 500, 6000, 70_000, 1_000_000) for odd in (0, 1)]
+    dtypes = [torch.bfloat16, torch.float32, torch.float64]
+    with planning_for(limits):
+        for length, others, dim, dtype, operator in itertools.product(
+            lengths, (1, 7, 200), (0, 1), dtypes, (fusedops.logsumexp, fusedops.softmax)
+        ):
+            plan = plan_of(operator, (others, length) if dim else (length, others), dim, dtype)
+            assert plan["shared_bytes"] <= limits.shared_per_block
+            assert plan["join"] != "cluster" or plan["splits"] <= limits.max_cluster
+            assert (plan["workspace_bytes"] > 0) == (plan["join"] == "grid")
+            if plan["join"] == "grid":
+                side_by_side = -(-plan["blocks"] // limits.multiprocessors)
+                assert side_by_side <= 4
+                assert (
+                    side_by_side * (plan["shared_bytes"] + KIB) <= limits.shared_per_multiprocessor
+                )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("width", [4096, 32_768, 36_000, 50_257, 128_256, 140_000, 262_144])
+def test_hopper_holds_a_row_between_the_passes(width, dtype):
+    with planning_for(H100):
+        plan = plan_of(fusedops.softmax, (600, width), 1, dtype)
+    tile_bytes = 64
+    held = plan["splits"] * plan["lanes"] * plan["resident_tiles"] * tile_bytes
+    assert plan["access"] == "vector" and held >= width * dtype.itemsize
+
+
+@pytest.mark.parametrize("operator", [fusedops.logsumexp, fusedops.softmax])
+def test_a_few_long_rows_fill_the_chip(operator):
+    with planning_for(H100):
+        assert plan_of(operator, (8, 128_256), 1)["blocks"] >= 128
+        assert plan_of(operator, (1, 10_000_000), 1)["blocks"] >= 2 * H100.multiprocessors
+
+
+def test_a_refused_launch_is_planned_again_without_waiting_blocks():
+    with planning_for(H100, accepts=lambda plan: plan["join"] == "unjoined"):
+        for shape in [(8, 128_256), (1, 10_000_000)]:
+            assert plan_of(fusedops.softmax, shape, 1)["splits"] == 1
