@@ -64,8 +64,8 @@ void merge_backward_kernel(FO_PARAMS(MergeParams<typename Row::Real>) p) {
         lses[i] = -INFINITY;
         if (!exists || batch + i >= p.parts) continue;
         const Place at = row.locate_part(batch + i);
-        if (p.gradients.has_lse) row.read_part(at, shares[i]);
         lses[i] = row.read_part_lse(at);
+        if (p.gradients.has_lse) row.read_part(at, shares[i]);
       }
       typename Row::Values pull;
       row.read(upstream, pull);

@@ -31,8 +31,8 @@ struct Blend {
       lses[i] = -INFINITY;
       if (i > 0 && part >= p.parts) continue;
       const Place at = row.locate_part(part);
+      lses[i] = row.read_part_lse(at);  // first, since values of a run-time dtype are waited for
       row.read_part(at, shares[i]);
-      lses[i] = row.read_part_lse(at);
     }
     Real top = max;
     FO_UNROLL for (const Real lse : lses) top = is_empty(lse) ? top : fmax(top, lse);

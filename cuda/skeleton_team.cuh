@@ -34,23 +34,6 @@ FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& curs
   }
 }
 
-// A general tile waits for its operands one after another, so the next one is asked into L2 early.
-// Each thread asks for one element, and neighbours take different ones: together, every 64 bytes.
-template <class Op, class Tile>
-FO_DEVICE void prefetch_tile(const Params<typename Tile::Real>& p, const Cursor& cursor,
-                             int first) {
-  if constexpr (Tile::kAccess >= FO_GENERAL) {
-    const int pack = first + threadIdx.x % Tile::kDepth;
-    const int turn = threadIdx.x / Tile::kDepth;
-    const int element = turn % 2 * 2 + turn / 2 % 2;
-    if (pack >= cursor.packs) return;
-    FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
-      const int operand = operand_of(input);
-      prefetch(pack_address(p, cursor, operand, pack) + element * p.operand[operand].element_step);
-    }
-  }
-}
-
 // One pass, and a result for each slice.
 template <class Op, Walk kWalk, class Tile>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, 0))
@@ -77,7 +60,6 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
     const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, segment, lane);
     const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, segment, lane, edges.head);
     FO_NO_UNROLL for (int first = 0; first < cursor.packs; first += Tile::kDepth) {
-      prefetch_tile<Op, Tile>(p, cursor, first + Tile::kDepth);
       Tile tile;
       tile.load(p, cursor, first);
       absorb_tile(p, tile, states);
@@ -113,7 +95,6 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   if constexpr (Cache::kFetches) cache.start_fetch(p, cursor, cached);
   Tile tile;
   FO_NO_UNROLL for (int index = Cache::kFetches ? cached : 0;; ++index) {
-    prefetch_tile<Op, Tile>(p, cursor, (index + 1) * kDepth);
     tile.load(p, cursor, index * kDepth);
     absorb_tile(p, tile, states);
     if (index == last) break;
@@ -136,7 +117,6 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   Op::make_maps(p, unit, states, maps);
   edges.write(p, unit, seat.rank, maps[0]);
   FO_NO_UNROLL for (int index = last;;) {
-    if (index > cached) prefetch_tile<Op, Tile>(p, cursor, (index - 1) * kDepth);
     map_tile(p, cursor, index * kDepth, tile, maps);
     if (--index < 0) break;
     if (index < cached) {

@@ -77,6 +77,9 @@ class Call:
                 f"{name} is a tensor that requires grad or is lazily negated, beside arrays of "
                 "another kind: expected a plain tensor"
             )
+        masked = sys.modules.get("numpy.ma")
+        if masked and isinstance(array, masked.MaskedArray):
+            raise TypeError(f"{name} is a masked array: expected a plain one, and mask= beside it")
         on_cuda = array.__dlpack_device__()[0] in _CUDA_DEVICE_TYPES
         stream = {"stream": self.stream} if on_cuda else {}
         try:

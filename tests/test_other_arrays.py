@@ -97,6 +97,7 @@ def test_bad_arrays():
         (RuntimeError, r"out has shape \[5\]", {"out": np.zeros(5)}),
         (RuntimeError, "mask has dtype float64", {"mask": x}),
         (TypeError, "bias has dtype complex128", {"bias": x + 1j}),
+        (TypeError, "bias is a masked array", {"bias": np.ma.masked_less(x, 0)}),
         (TypeError, "dtype is int32", {"dtype": np.int32}),
         (
             RuntimeError,

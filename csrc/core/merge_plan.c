@@ -5,7 +5,7 @@
 
 enum {
   // Threads a multiprocessor should have before a small merge stops sharing out its parts.
-  ENOUGH_THREADS = 384,
+  ENOUGH_THREADS = 224,
   // A thread loads this many parts at once, so fewer are not worth sharing.
   PARTS_A_LANE = 4,
   MOST_PART_LANES = 16,

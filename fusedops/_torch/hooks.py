@@ -28,7 +28,7 @@ def bind(applies: tuple[Callable[..., Any], ...]) -> None:
         torch._C._len_torch_dispatch_stack,
         torch._C._is_torch_function_mode_enabled,
         torch._C._are_functorch_transforms_active,
-        torch._C._is_tracing,
+        getattr(torch._C, "_is_tracing", bool),  # torch.jit is on its way out
     )
     _C.bind_torch(
         (
