@@ -114,6 +114,8 @@ def check(name, input, dim, *, upstream_like=torch.randn_like, **options):
 
     wanted = {key: value for key, value in tensors.items() if value.requires_grad}
     if wanted:
+        if name != "logsumexp" and result.dtype != torch.float64:
+            eps = torch.finfo(torch.float32).eps  # backward sees only the result, not the operands
         upstream = upstream_like(result)
         gradients = torch.autograd.grad(result, list(wanted.values()), upstream)
         exactly, slack = reference.score_gradient(exact(upstream), torch.finfo(result.dtype), eps)
