@@ -12,7 +12,11 @@
 #include "launch.cuh"
 
 #define FO_DEVICE __device__ __forceinline__
-#define FO_KERNEL(resident_blocks) __global__ __launch_bounds__(FO_MAX_THREADS, resident_blocks)
+#if __CUDA_ARCH__ == 750  // a multiprocessor holds only 1024 threads
+#define FO_KERNEL(blocks) __global__ __launch_bounds__(FO_MAX_THREADS, (blocks) < 4 ? (blocks) : 4)
+#else
+#define FO_KERNEL(blocks) __global__ __launch_bounds__(FO_MAX_THREADS, blocks)
+#endif
 #define FO_PARAMS(type) const __grid_constant__ type
 #define FO_UNROLL _Pragma("unroll")
 #define FO_NO_UNROLL _Pragma("unroll 1")
