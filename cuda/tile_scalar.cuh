@@ -16,7 +16,7 @@ struct ScalarTile {
   T items[Op::kInputs][kDepth][kWidth];
 
   // Calls visit(k, v, address) for the elements that exist. Whole packs woven by warp, the usual
-  // case on a long line, get constant offsets: that halves the instructions for an access.
+  // case on a long line, get constant offsets: that spares each access its address arithmetic.
   template <class Visit>
   static FO_DEVICE void for_each(const Params<float>& p, const Cursor& cursor, int operand,
                                  int first, Visit visit) {

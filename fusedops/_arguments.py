@@ -31,16 +31,16 @@ def _wrap(dim: int, ndim: int) -> int:
     return dim % count
 
 
-def one_dim(dim: Any, ndim: int) -> list[int]:
+def one_dim(dim: Any, ndim: int, wanted: str = "an int") -> list[int]:
     """The dim, counted from the left, in a list that is empty for a 0-d array."""
-    return [_wrap(index(dim, "an int"), ndim)][:ndim]
+    return [_wrap(index(dim, wanted), ndim)][:ndim]
 
 
 def several_dims(dim: Any, ndim: int) -> list[int]:
     """Sorted and counted from the left. An empty tuple means all, as in torch.sum."""
     wanted = "an int or a tuple of ints"
     if not isinstance(dim, (tuple, list)):
-        return [_wrap(index(dim, wanted), ndim)][:ndim]
+        return one_dim(dim, ndim, wanted)
     dims = [_wrap(index(each, wanted), ndim) for each in dim]
     for position, each in enumerate(dims):
         if each in dims[:position]:

@@ -106,8 +106,10 @@ class Call:
         return view
 
     def dtype_name(self, dtype: Any) -> str:
-        name = str(self._library.dtype(dtype) if self._library else dtype)
-        name = getattr(dtype, "__name__", name) if not self._library else name
+        if self._library:
+            name = str(self._library.dtype(dtype))
+        else:
+            name = getattr(dtype, "__name__", str(dtype))
         if name.rpartition(".")[2] not in FLOATS:
             raise TypeError(f"dtype is {name}: expected one of {', '.join(FLOATS)}")
         return name.rpartition(".")[2]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-from ._arguments import Shape, check_shape, index, type_name
+from ._arguments import Shape, check_shape, index, reduced_shape, type_name
 
 LISTED = -1  # the dim of parts that are not stacked
 
@@ -55,8 +55,4 @@ class Parts:
             check_shape(name, each.shape, shape)
         for name, each in zip(self.lses, lses, strict=True):
             check_shape(name, each.shape, shape[:-1])
-        return without_parts(shape, self.dim)
-
-
-def without_parts(shape: Sequence[int], dim: int) -> Shape:
-    return tuple([size for d, size in enumerate(shape) if d != dim])
+        return reduced_shape(shape, [self.dim], keepdim=False)

@@ -29,7 +29,7 @@ def _chosen_dim(dim: Any, axis: Any) -> Any:
 
 def _front_end(input: object) -> ModuleType:
     if is_tensor(input):
-        import fusedops._torch.slices as slices  # a fifth of the cost of a relative import
+        import fusedops._torch.slices as slices  # absolute: it runs on every such call
 
         return slices
     from . import _array_slices

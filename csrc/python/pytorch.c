@@ -1,5 +1,5 @@
 // Decides whether a call may bypass PyTorch's dispatcher, and allocates for one that does.
-// It is in C because each of these questions costs twice as much from Python.
+// It is in C so that a shortcut can ask these questions without returning to Python.
 #include "python/binding.h"
 
 // In the order of the tuple that fusedops._torch.hooks builds.

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._merge_arguments import LISTED, without_parts
+from .._arguments import reduced_shape
+from .._merge_arguments import LISTED
 from .batching import batch_first
 from .composed import working_dtype
 from .hooks import workspace
@@ -52,7 +53,7 @@ def _composed(dim: int, base: float, dtype: torch.dtype, *parts: Tensor) -> tupl
 
 
 def _allocate(dim: int, base: float, dtype: torch.dtype, *parts: Tensor) -> tuple[Tensor, Tensor]:
-    shape = without_parts(parts[0].shape, dim)
+    shape = reduced_shape(parts[0].shape, [dim], keepdim=False)
     return parts[0].new_empty(shape, dtype=dtype), parts[0].new_empty(
         shape[:-1], dtype=working_dtype(dtype)
     )

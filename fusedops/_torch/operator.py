@@ -9,6 +9,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from .. import _C
+from .tensors import needs_gradient
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
 
@@ -141,7 +142,7 @@ class Operator:
         if not compiling:
             tensors = [arg for arg in args if isinstance(arg, Tensor)]
             if _C.is_direct(*tensors):
-                if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
+                if needs_gradient(tensors):
                     return self._eager.apply(*args)
                 return self.run(*args)
             # is_grads_batched=True loops over the batch, but can't for an operator with a list.
