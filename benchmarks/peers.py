@@ -14,11 +14,15 @@ def compiled(function: Function) -> Function:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(name) is not None
+
+
 def peers_of(workload: Workload) -> dict[str, Function]:
     peers = {"PyTorch": workload.pytorch(), "compile": compiled(workload.pytorch())}
     plain_softmax = workload.operator == "softmax" and not workload.mask and workload.dim == -1
     fits = workload.shape[-1] <= LIGER_LONGEST_ROW
-    if plain_softmax and fits and importlib.util.find_spec("liger_kernel"):
+    if plain_softmax and fits and is_installed("liger_kernel"):
         from liger_kernel.ops.softmax import LigerSoftmaxFunction
 
         peers["Liger"] = LigerSoftmaxFunction.apply

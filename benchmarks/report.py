@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PEERS = ["PyTorch", "compile", "Liger", "torch.neg"]
+PEERS = ["PyTorch", "compile", "Liger", "CCE", "torch.neg"]
 
 
 @dataclass
@@ -12,6 +12,8 @@ class Row:
     peers: dict[str, float]  # their microseconds
     floor: float | None = None
     terabytes_a_second: float | None = None
+    # Each candidate's peak GiB beyond the gradients.
+    memory: dict[str, float] = field(default_factory=dict)
     # For each target: what it is measured against, our time over that, and the most it may be.
     targets: list[tuple[str, float, float]] = field(default_factory=list)
 
@@ -23,6 +25,9 @@ class Row:
         self.floor = moved_bytes / bytes_a_microsecond
         self.terabytes_a_second = moved_bytes / self.microseconds / 1e6
         self.aim("floor", self.floor, most)
+
+    def aim_at_memory(self, gibibytes: float) -> None:
+        self.targets.append(("memory", self.memory["fusedops"] / gibibytes, 1))
 
     def cells(self) -> list[str]:
         def ratio(other: float | None) -> str:
@@ -37,13 +42,14 @@ class Row:
             f"{self.terabytes_a_second:.2f}" if self.terabytes_a_second else "",
             ratio(self.floor),
             *[ratio(self.peers.get(peer)) for peer in PEERS],
+            f"{self.memory['fusedops']:.3f}" if self.memory else "",
             "missed: " + ", ".join(misses) if misses else "met",
         ]
 
 
 def table(rows: list[Row]) -> list[str]:
     """Markdown lines. A column with a slash is our time over that one's."""
-    head = ["Call", "us", "TB/s", "/ floor", *[f"/ {peer}" for peer in PEERS], "Target"]
+    head = ["Call", "us", "TB/s", "/ floor", *[f"/ {peer}" for peer in PEERS], "GiB", "Target"]
     lines = [head, *[row.cells() for row in rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     widths[-1] = len(head[-1])

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -52,3 +52,11 @@ def copy_bandwidth() -> float:
     target = torch.empty_like(source)
     times = [device_time(lambda: target.copy_(source)) for _ in range(9)]
     return 2 * source.nbytes / statistics.median(times)
+
+
+def extra_gibibytes(call: Callable[[], Sequence[torch.Tensor]]) -> float:
+    """The most memory that a call holds, beyond the gradients that it returns."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gradients = sum(each.nbytes for each in call())
+    return (torch.cuda.max_memory_allocated() - before - gradients) / 2**30

@@ -7,6 +7,7 @@ from pathlib import Path
 from .compiling import Unit, compile_all
 
 ROOT = Path(__file__).resolve().parent.parent
+REPLACED = ("device.cu", "cublas.cu")  # by the emulator's own .cpp files
 
 
 def build_emulator() -> Path:
@@ -16,8 +17,8 @@ def build_emulator() -> Path:
     # The emulator's folder comes first, so that its hardware.cuh hides the real one.
     cxx = ["c++", "-std=c++17", *shared, f"-I{ROOT}/cuda/emulator", f"-I{ROOT}/cuda"]
     cxx += ["-fno-strict-aliasing", "-Wno-maybe-uninitialized", "-x", "c++"]
-    kernels = [path for path in sorted(ROOT.glob("cuda/*.cu")) if path.name != "device.cu"]
-    units = [Unit(path, cxx) for path in [*kernels, ROOT / "cuda/emulator/scheduler.cpp"]]
+    kernels = [path for path in sorted(ROOT.glob("cuda/*.cu")) if path.name not in REPLACED]
+    units = [Unit(path, cxx) for path in [*kernels, *sorted(ROOT.glob("cuda/emulator/*.cpp"))]]
     units += [
         Unit(ROOT / "csrc" / name, ["cc", *shared]) for name in ("core/error.c", "cpu/convert.c")
     ]

@@ -34,10 +34,7 @@ class Dispatch {
  private:
   template <auto kKernel, class P>
   bool start(const P& params) const {
-    const LaunchShape shape = {plan.blocks,          plan.threads,
-                               plan.shared_bytes,    plan.join == FO_CLUSTER ? plan.splits : 1,
-                               plan.join == FO_GRID, plan.early_launch};
-    return launch<kKernel>(params, shape, where, error);
+    return launch<kKernel>(params, shape_of(plan), where, error);
   }
 
   template <auto kKernel>

@@ -43,6 +43,7 @@ FO_DEVICE float reciprocal_approx(float x) {
 
 // Never fused with a later addition.
 FO_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+FO_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 // Byte i of the result is the top bit of byte (selector >> 4 * i) % 4, eight times over.
 FO_DEVICE uint32_t spread_top_bits(uint32_t word, uint32_t selector) {

@@ -13,6 +13,11 @@ bool fo_cuda_logsumexp(const fo_job*, const fo_plan*, const fo_launch*, fo_error
 bool fo_cuda_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_softmax_backward(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_tokens(const fo_token_job*, const fo_token_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_token_gradient(const fo_token_job*, const fo_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_tokens_fused(const fo_token_job*, const fo_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
+bool fo_cuda_rescale(const fo_rescale_job*, const fo_launch*, fo_error*);
 }
 
 namespace fo {
@@ -23,5 +28,11 @@ struct LaunchShape {
   int cluster;  // blocks in one, or 1
   bool syncs_grid, early;
 };
+
+inline LaunchShape shape_of(const fo_plan& plan) {
+  return {plan.blocks,          plan.threads,
+          plan.shared_bytes,    plan.join == FO_CLUSTER ? plan.splits : 1,
+          plan.join == FO_GRID, plan.early_launch};
+}
 
 }  // namespace fo

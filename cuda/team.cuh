@@ -47,6 +47,13 @@ struct Team {
     }
     sync_block();  // or the scratch's next use overwrites a slot that a peer has yet to read
   }
+
+  template <class Real, class Combine>
+  FO_DEVICE Real all_reduce(const Real& value, Combine combine) const {
+    Array<Real, 1> values = {{value}};
+    all_reduce(values, combine);
+    return values.item[0];
+  }
 };
 
 // A thread's place in the launch.

@@ -94,6 +94,53 @@ def merge_attention_backward(
     /,
 ) -> None: ...
 
+# One pass over logits: see csrc/ops/tokens.h. A pass that makes a gradient takes the results'
+# upstream gradients in their places.
+def tokens(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    index: _Array,
+    weight: _Array | None,
+    scale: _Array | None,
+    scale_number: float,
+    softcap: float,
+    form: int,
+    ignore_index: int,
+    smoothing: float,
+    z_loss: float,
+    step: int,
+    first_class: int,
+    classes: int,
+    picked: _Array | None,
+    lse: _Array | None,
+    entropy: _Array | None,
+    stats: _Array | None,
+    divisor: _Array | None,
+    gradient: _Array | None,
+    scale_gradient: _Array | None,
+    /,
+) -> None: ...
+
+# Raises IndexError for the first index out of range. The array must be on the CPU.
+def check_indices(index: _Array, classes: int, ignore_index: int | None, /) -> None: ...
+
+# These two are for GPUs only: see csrc/ops/products.h.
+def product(
+    allocator: _Allocator,
+    stream: _Stream,
+    left: _Array,
+    right: _Array,
+    bias: _Array | None,
+    result: _Array,
+    workspace: _Array,
+    accumulates: bool,
+    tf32: bool,
+    /,
+) -> None: ...
+def rescale(allocator: _Allocator, stream: _Stream, values: _Array, factor: _Array, /) -> None: ...
+
 # The result, or None if the call needs the full path.
 def try_logsumexp(input: object, dim: object, keepdim: object, /) -> Any: ...
 def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...

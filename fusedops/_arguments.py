@@ -12,7 +12,7 @@ def type_name(value: object) -> str:
     return type(value).__name__
 
 
-def index(dim: Any, wanted: str) -> int:
+def index(dim: Any, wanted: str, name: str = "dim") -> int:
     if isinstance(dim, int) and not isinstance(dim, bool):
         return dim
     if not isinstance(dim, bool) and hasattr(dim, "__index__"):
@@ -20,7 +20,7 @@ def index(dim: Any, wanted: str) -> int:
             return operator.index(dim)
         except TypeError:
             pass
-    raise TypeError(f"dim is of type {type_name(dim)}: expected {wanted}")
+    raise TypeError(f"{name} is of type {type_name(dim)}: expected {wanted}")
 
 
 def _wrap(dim: int, ndim: int) -> int:

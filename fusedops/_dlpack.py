@@ -21,7 +21,7 @@ class View:
     dtype: str
 
 
-def _library_of(array: object, *names: str) -> Any:
+def library_of(array: object, *names: str) -> Any:
     """The module whose array this is, or None. Imports nothing."""
     for name in names:
         module = sys.modules.get(name)
@@ -47,32 +47,32 @@ class Call:
     def __init__(self, name: str, first: Any, out: Any) -> None:
         _check_is_array(name, first)
         self._name, self._first = name, first
-        self._library = _library_of(first, "numpy", "cupy")
+        self._library = library_of(first, "numpy", "cupy")
         device_type, self._device = first.__dlpack_device__()
-        self._on_cuda = device_type in _CUDA_DEVICE_TYPES
-        self.stream = self._current_stream(first, out) if self._on_cuda else None
+        self.on_cuda = device_type in _CUDA_DEVICE_TYPES
+        self.stream = self._current_stream(first, out) if self.on_cuda else None
         self.allocator: Callable[[object, int], object] | None = (
             self._workspace if self._library else None
         )
 
     def _current_stream(self, *arrays: object) -> int:
         for array in arrays:
-            if cupy := _library_of(array, "cupy"):
+            if cupy := library_of(array, "cupy"):
                 return int(cupy.cuda.get_current_stream(self._device).ptr) or _LEGACY_STREAM
-            if torch := _library_of(array, "torch"):
+            if torch := library_of(array, "torch"):
                 return int(torch.cuda.current_stream(self._device).cuda_stream) or _LEGACY_STREAM
         return _LEGACY_STREAM
 
-    def _empty(self, shape: Shape, dtype: str) -> Any:
-        with self._first.device if self._on_cuda else nullcontext():
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        with self._first.device if self.on_cuda else nullcontext():
             return self._library.empty(shape, dtype)
 
     def _workspace(self, _like: object, size: int) -> object:
-        return self.view("workspace", self._empty((size,), "uint8")).capsule
+        return self.view("workspace", self.empty((size,), "uint8")).capsule
 
     def view(self, name: str, array: Any) -> View:
         _check_is_array(name, array)
-        if _library_of(array, "torch") and (array.requires_grad or array.is_neg()):
+        if library_of(array, "torch") and (array.requires_grad or array.is_neg()):
             raise RuntimeError(
                 f"{name} is a tensor that requires grad or is lazily negated, beside arrays of "
                 "another kind: expected a plain tensor"
@@ -91,16 +91,20 @@ class Call:
             raise BufferError(f"{name} can't be shared through DLPack: {error}") from error
         return View(capsule, *_C.describe(capsule))
 
-    def floats(self, name: str, array: Any) -> View:
+    def as_floats(self, name: str, array: Any) -> Any:
         """NumPy's and CuPy's integers become float64, as in their own functions."""
-        if _library_of(array, "numpy", "cupy"):
+        _check_is_array(name, array)
+        if library_of(array, "numpy", "cupy"):
             if array.dtype.kind in "biu":
                 array = array.astype("float64")
             elif array.dtype.kind != "f":
                 raise TypeError(f"{name} has dtype {array.dtype}: expected real numbers")
             elif not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
                 array = array.astype(array.dtype.newbyteorder("="))  # DLPack can't describe it
-        view = self.view(name, array)
+        return array
+
+    def floats(self, name: str, array: Any) -> View:
+        view = self.view(name, self.as_floats(name, array))
         if view.dtype not in FLOATS:
             raise TypeError(f"{name} has {getattr(array, 'dtype', view.dtype)}: expected floats")
         return view
@@ -125,14 +129,14 @@ class Call:
                     f"{self._name} is of type {type_name(self._first)}, which fusedops can't "
                     "allocate: expected out= with it"
                 )
-            out = self._empty(shape, dtype)
+            out = self.empty(shape, dtype)
         view = self.view(name, out)
         check_shape(name, view.shape, shape)
         if view.dtype not in FLOATS or (dtype_is_fixed and view.dtype != dtype):
             given = getattr(out, "dtype", view.dtype)
             raise RuntimeError(f"{name} has dtype {given}: expected {dtype}")
         yield out, view.capsule
-        if torch := _library_of(out, "torch"):
+        if torch := library_of(out, "torch"):
             torch.autograd.graph.increment_version(out)
 
 

@@ -15,7 +15,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("oracle")
+pytest.register_assert_rewrite("oracle", "token_oracle", "linear_oracle")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 # Few enough that small inputs need every way of splitting a slice.

@@ -4,6 +4,8 @@
 
 #include "core/merge_plan.h"
 #include "core/plan.h"
+#include "core/product_job.h"
+#include "core/token_plan.h"
 
 typedef struct {
   int device;
@@ -17,6 +19,11 @@ typedef struct {
                      fo_error* error);
   bool (*run_merge)(const fo_merge_job* job, const fo_merge_plan* plan, const fo_launch* launch,
                     fo_error* error);
+  bool (*run_tokens)(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* launch,
+                     fo_error* error);
+  // Null on the CPU, where the caller's framework does these.
+  bool (*run_product)(const fo_product_job* job, const fo_launch* launch, fo_error* error);
+  bool (*run_rescale)(const fo_rescale_job* job, const fo_launch* launch, fo_error* error);
 } fo_backend;
 
 extern const fo_backend fo_cpu_backend;

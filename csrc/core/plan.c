@@ -95,7 +95,14 @@ static void plan_short_rows(const fo_planner* planner, fo_plan* plan) {
   plan->blocks = fo_ceil_div(plan->units, plan->threads / plan->lanes);
 }
 
-static bool check_fits(const fo_job* job, const fo_plan* plan, fo_error* error) {
+int fo_block_threads(const fo_plan_request* request, int otherwise) {
+  return (int)fo_clamp(fo_floor_pow2(fo_requested_or(request->threads, otherwise)), FO_WARP,
+                       FO_MAX_THREADS);
+}
+
+bool fo_finish_plan(const fo_planner* planner, fo_plan* plan, fo_error* error) {
+  const fo_job* job = planner->job;
+  plan->early_launch = planner->limits->early_launch && plan->join != FO_GRID;
   const int dims = job->layout.kept_count + job->layout.reduced_count;
   if (dims > FO_MANY_DIMS || plan->blocks > INT32_MAX ||
       axis_length(job) / plan->axis_lanes > INT32_MAX / 2) {
@@ -108,17 +115,15 @@ static bool check_fits(const fo_job* job, const fo_plan* plan, fo_error* error) 
 
 bool fo_make_plan(const fo_job* job, const fo_limits* limits, const fo_plan_request* request,
                   fo_plan* plan, fo_error* error) {
-  *plan = (fo_plan){
-      .strategy = FO_SERIAL, .join = FO_UNJOINED, .lanes = 1, .splits = 1, .axis_lanes = 1};
+  *plan = (fo_plan)FO_SERIAL_PLAN;
   if (limits->multiprocessors == 0) return true;
 
-  const fo_planner planner = {job, limits, request};
+  const fo_planner planner = {job, limits, request, 2, false};
   plan->strategy = choose_strategy(&planner);
   const int threads = plan->strategy >= FO_ROWS     ? FO_MAX_THREADS
                       : plan->strategy == FO_PACKED ? FO_SMALL_BLOCK / 2
                                                     : FO_SMALL_BLOCK;
-  plan->threads = (int)fo_clamp(fo_floor_pow2(fo_requested_or(request->threads, threads)), FO_WARP,
-                                FO_MAX_THREADS);
+  plan->threads = fo_block_threads(request, threads);
   if (plan->strategy == FO_REGISTERS) {
     plan_registers(&planner, plan);
   } else if (plan->strategy == FO_PACKED) {
@@ -129,6 +134,5 @@ bool fo_make_plan(const fo_job* job, const fo_limits* limits, const fo_plan_requ
     (plan->strategy == FO_ROWS ? fo_plan_row_access : fo_plan_column_access)(&planner, plan);
     fo_plan_teams(&planner, plan);
   }
-  plan->early_launch = limits->early_launch && plan->join != FO_GRID;
-  return check_fits(job, plan, error);
+  return fo_finish_plan(&planner, plan, error);
 }

@@ -11,7 +11,12 @@ typedef struct {
   const fo_job* job;
   const fo_limits* limits;
   const fo_plan_request* request;
+  int state_values;    // that the blocks of a team exchange for each slice
+  bool needs_scratch;  // even where a team lies within a warp, or shares no sum
 } fo_planner;
+
+#define FO_SERIAL_PLAN \
+  { .strategy = FO_SERIAL, .join = FO_UNJOINED, .lanes = 1, .splits = 1, .axis_lanes = 1 }
 
 static inline int fo_input_count(const fo_job* job) {
   return job->kernel == FO_SOFTMAX_BACKWARD ? 2 : 1;
@@ -20,6 +25,10 @@ static inline int fo_input_count(const fo_job* job) {
 static inline int64_t fo_requested_or(int requested, int64_t otherwise) {
   return requested > 0 ? requested : otherwise;
 }
+
+// plan.c: the first and the last step of any plan.
+int fo_block_threads(const fo_plan_request* request, int otherwise);
+bool fo_finish_plan(const fo_planner* planner, fo_plan* plan, fo_error* error);
 
 // plan_access.c: how a thread reads and writes.
 bool fo_is_plain(const fo_job* job);

@@ -75,7 +75,7 @@ static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   const int64_t tiles = tiles_a_thread(s, 1);
   // Runs of less than 64 bytes a team and access leave L2 too many requests.
-  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), plan->access >= FO_GENERAL ? 8 : 4);
+  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), plan->access >= FO_SCALAR ? 8 : 4);
   // A general tile is half as long, and each operand adds to the set-up.
   const int64_t each = plan->access < FO_GENERAL ? FEWEST_TILES
                        : s->two_passes           ? 2 * FEWEST_TILES
@@ -195,10 +195,10 @@ static void size_memory(const sizing* s) {
   fo_plan* plan = s->plan;
   const fo_limits* limits = s->planner->limits;
   const int unit_bytes = (plan->strategy == FO_ROWS ? 1 : plan->width) * s->real_bytes;
-  const int partial_bytes = plan->threads / plan->lanes * 2 * unit_bytes;
+  const int partial_bytes = plan->threads / plan->lanes * s->planner->state_values * unit_bytes;
   const bool spans_warps = plan->lanes > (plan->strategy == FO_ROWS ? FO_WARP : 1);
-  int64_t scratch =
-      spans_warps && !fo_reads_stats(s->planner->job) ? plan->threads * unit_bytes : 0;
+  const bool shares_sums = spans_warps && !fo_reads_stats(s->planner->job);
+  int64_t scratch = shares_sums || s->planner->needs_scratch ? plan->threads * unit_bytes : 0;
   if (plan->join == FO_CLUSTER) scratch = fo_max(scratch, partial_bytes);
   plan->scratch_bytes = (int)fo_ceil_div(scratch, CACHE_LINE) * CACHE_LINE;
   if (plan->join == FO_GRID) plan->workspace_bytes = (size_t)plan->blocks * (size_t)partial_bytes;

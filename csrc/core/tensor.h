@@ -4,10 +4,11 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 #define FO_MAX_DIMS 64
 
-typedef enum { FO_F16, FO_BF16, FO_F32, FO_F64, FO_BOOL, FO_OTHER_DTYPE } fo_dtype;
+typedef enum { FO_F16, FO_BF16, FO_F32, FO_F64, FO_BOOL, FO_I32, FO_I64, FO_OTHER_DTYPE } fo_dtype;
 
 typedef enum { FO_CPU, FO_CUDA, FO_OTHER_DEVICE } fo_device_kind;
 
@@ -28,10 +29,23 @@ typedef struct {
 } fo_tensor;
 
 static inline int fo_itemsize(fo_dtype dtype) {
-  return dtype == FO_F64 ? 8 : dtype == FO_F32 ? 4 : dtype <= FO_BF16 ? 2 : 1;
+  if (dtype == FO_F64 || dtype == FO_I64) return 8;
+  return dtype == FO_F32 || dtype == FO_I32 ? 4 : dtype <= FO_BF16 ? 2 : 1;
 }
 
 static inline bool fo_is_float(fo_dtype dtype) { return dtype <= FO_F64; }
+
+// From the host's memory, at any alignment.
+static inline int64_t fo_load_index(const char* from, fo_dtype dtype) {
+  int32_t narrow;
+  int64_t index;
+  if (dtype == FO_I32) {
+    memcpy(&narrow, from, sizeof narrow);
+    return narrow;
+  }
+  memcpy(&index, from, sizeof index);
+  return index;
+}
 
 static inline bool fo_is_empty(const fo_tensor* tensor) {
   for (int d = 0; d < tensor->ndim; ++d) {

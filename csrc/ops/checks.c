@@ -25,16 +25,23 @@ static phrase shape_phrase(const int64_t* shape, int ndim) {
   return result;
 }
 
-bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, bool wants_bool,
+static bool holds(fo_dtype dtype, fo_contents contents) {
+  if (contents == FO_INDICES) return dtype == FO_I32 || dtype == FO_I64;
+  return contents == FO_BOOLS ? dtype == FO_BOOL : fo_is_float(dtype);
+}
+
+bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, fo_contents wanted,
                       fo_error* error) {
+  static const char* const names[] = {"float16, bfloat16, float32 or float64", "bool",
+                                      "int64 or int32"};
   if (tensor->device.kind != first->device.kind || tensor->device.index != first->device.index) {
     return fo_fail(error, FO_ERROR_ARGUMENT, "%s is on %s: expected %s, the device of %s",
                    tensor->name, device_phrase(tensor->device).text,
                    device_phrase(first->device).text, first->name);
   }
-  if (wants_bool ? tensor->dtype != FO_BOOL : !fo_is_float(tensor->dtype)) {
+  if (!holds(tensor->dtype, wanted)) {
     return fo_fail(error, FO_ERROR_ARGUMENT, "%s has an unsupported dtype: expected %s",
-                   tensor->name, wants_bool ? "bool" : "float16, bfloat16, float32 or float64");
+                   tensor->name, names[wanted]);
   }
   if (tensor->data == NULL && !fo_is_empty(tensor)) {
     return fo_fail(error, FO_ERROR_ARGUMENT, "%s has elements but no memory: expected real data",
@@ -75,4 +82,28 @@ bool fo_check_shape(const fo_tensor* tensor, const int64_t* shape, int ndim, fo_
   return same ||
          fo_fail(error, FO_ERROR_ARGUMENT, "%s has shape [%s]: expected [%s]", tensor->name,
                  shape_phrase(tensor->shape, tensor->ndim).text, shape_phrase(shape, ndim).text);
+}
+
+bool fo_check_indices(const fo_tensor* indices, int64_t classes, const int64_t* ignored,
+                      fo_error* error) {
+  if (fo_is_empty(indices)) return true;
+  int64_t position[FO_MAX_DIMS] = {0};
+  const char* at = indices->data;
+  for (;;) {
+    const int64_t index = fo_load_index(at, indices->dtype);
+    if ((index < 0 || index >= classes) && !(ignored && index == *ignored)) {
+      return fo_fail(error, FO_ERROR_INDEX,
+                     "%s[%s] is %lld, which is out of bounds: expected 0 to %lld%s", indices->name,
+                     shape_phrase(position, indices->ndim).text, (long long)index,
+                     (long long)classes - 1, ignored ? ", or ignore_index" : "");
+    }
+    int d = indices->ndim - 1;
+    for (; d >= 0 && position[d] + 1 == indices->shape[d]; --d) {
+      at -= position[d] * indices->strides[d];
+      position[d] = 0;
+    }
+    if (d < 0) return true;
+    ++position[d];
+    at += indices->strides[d];
+  }
 }

@@ -5,8 +5,10 @@
 #include "core/error.h"
 #include "core/tensor.h"
 
-// The tensor has memory that a kernel on `first`'s device can use, of bools or else of floats.
-bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, bool wants_bool,
+typedef enum { FO_FLOATS, FO_BOOLS, FO_INDICES } fo_contents;
+
+// The tensor has memory that a kernel on `first`'s device can use.
+bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, fo_contents wanted,
                       fo_error* error);
 
 bool fo_check_writable(const fo_tensor* tensor, fo_error* error);
@@ -16,5 +18,9 @@ bool fo_check_apart(const fo_tensor* written, const fo_tensor* read, bool in_pla
                     fo_error* error);
 
 bool fo_check_shape(const fo_tensor* tensor, const int64_t* shape, int ndim, fo_error* error);
+
+// Each index is a class, or equals *ignored if that is given. The tensor must be on the CPU.
+bool fo_check_indices(const fo_tensor* indices, int64_t classes, const int64_t* ignored,
+                      fo_error* error);
 
 #endif

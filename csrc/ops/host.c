@@ -35,6 +35,14 @@ bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device
   return true;
 }
 
+bool fo_retreat(fo_limits* limits, const fo_error* error) {
+  // A process that has only a share of the GPU can't always place blocks that wait for each other.
+  const bool may_wait = limits->max_cluster > 1 || limits->grid_sync;
+  limits->max_cluster = 1;
+  limits->grid_sync = false;
+  return may_wait && error->kind == FO_ERROR_LAUNCH_SHAPE;
+}
+
 bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_launch* launch,
                        fo_error* error) {
   *launch = (fo_launch){device, host->stream, NULL};

@@ -31,6 +31,9 @@ const fo_backend* fo_find_backend(const fo_host* host, fo_device device, fo_erro
 bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device, fo_limits* limits,
                       fo_error* error);
 
+// After a failed launch, narrows the limits if a plan within them may still run.
+bool fo_retreat(fo_limits* limits, const fo_error* error);
+
 bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_launch* launch,
                        fo_error* error);
 

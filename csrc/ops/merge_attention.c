@@ -21,7 +21,7 @@ static bool check_tensors(const fo_attention_states* states, const fo_tensor* te
     if (d < ndim) shape[count++] = model->shape[d];
   }
   for (int i = 0; tensors && i < states->count; ++i) {
-    if (!fo_check_operand(&tensors[i], first, false, error) ||
+    if (!fo_check_operand(&tensors[i], first, FO_FLOATS, error) ||
         !fo_check_shape(&tensors[i], shape, count, error))
       return false;
     job->wide |= tensors[i].dtype == FO_F64;

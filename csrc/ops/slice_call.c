@@ -102,8 +102,8 @@ static bool build_job(const fo_slice_call* call, fo_job* job, fo_error* error) {
     job->data[operand] = tensor ? tensor->data : NULL;
     job->dtype[operand] = tensor ? tensor->dtype : FO_F32;
     if (!tensor) continue;
-    if (!fo_check_operand(tensor, call->operands[FO_INPUT], operand == FO_MASK, error))
-      return false;
+    const fo_contents wanted = operand == FO_MASK ? FO_BOOLS : FO_FLOATS;
+    if (!fo_check_operand(tensor, call->operands[FO_INPUT], wanted, error)) return false;
     job->wide |= tensor->dtype == FO_F64;
   }
   job->scale = job->wide ? call->scale : (float)call->scale;
@@ -152,10 +152,8 @@ bool fo_run_slice_call(const fo_slice_call* call, fo_host* host, fo_error* error
 
   fo_limits limits;
   if (!fo_usable_limits(host, backend, device.index, &limits, error)) return false;
-  if (plan_and_run(&job, backend, &limits, device.index, host, error)) return true;
-  if (error->kind != FO_ERROR_LAUNCH_SHAPE) return false;
-  // A process that has only a share of the GPU can't always place blocks that wait for each other.
-  limits.max_cluster = 1;
-  limits.grid_sync = false;
-  return plan_and_run(&job, backend, &limits, device.index, host, error);
+  while (!plan_and_run(&job, backend, &limits, device.index, host, error)) {
+    if (!fo_retreat(&limits, error)) return false;
+  }
+  return true;
 }

@@ -31,6 +31,7 @@ extern fo_overrides fo_py_overrides;
 bool fo_open_host(fo_py_host* host, PyObject* allocator, PyObject* stream, PyObject* like,
                   fo_device device);
 bool fo_close_host(fo_py_host* host, bool succeeded);
+void fo_raise(const fo_error* error);
 bool fo_expect_arguments(Py_ssize_t given, Py_ssize_t wanted);
 
 #define FO_FASTCALL(name) PyObject* name(PyObject* module, PyObject* const* args, Py_ssize_t count)
@@ -45,6 +46,14 @@ FO_FASTCALL(fo_py_softmax_backward);
 FO_FASTCALL(fo_py_merge_attention);
 FO_FASTCALL(fo_py_merge_attention_backward);
 FO_FASTCALL(fo_py_try_merge_attention);
+
+// tokens.c
+FO_FASTCALL(fo_py_tokens);
+FO_FASTCALL(fo_py_check_indices);
+
+// products.c
+FO_FASTCALL(fo_py_product);
+FO_FASTCALL(fo_py_rescale);
 
 // pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
 PyObject* fo_py_bind_torch(PyObject* module, PyObject* hooks);

@@ -30,13 +30,18 @@ bool fo_open_host(fo_py_host* host, PyObject* allocator, PyObject* stream, PyObj
   return !PyErr_Occurred();
 }
 
+void fo_raise(const fo_error* error) {
+  if (error->kind == FO_ERROR_HOST) return;
+  PyErr_SetString(error->kind == FO_ERROR_MEMORY  ? PyExc_MemoryError
+                  : error->kind == FO_ERROR_INDEX ? PyExc_IndexError
+                                                  : PyExc_RuntimeError,
+                  error->message);
+}
+
 bool fo_close_host(fo_py_host* host, bool succeeded) {
   // The framework's allocator is ordered on the stream, so the kernel keeps its workspace.
   Py_XDECREF(host->workspace);
-  if (!succeeded && host->error.kind != FO_ERROR_HOST) {
-    PyErr_SetString(host->error.kind == FO_ERROR_MEMORY ? PyExc_MemoryError : PyExc_RuntimeError,
-                    host->error.message);
-  }
+  if (!succeeded) fo_raise(&host->error);
   return succeeded;
 }
 

@@ -1,45 +1,13 @@
 // logsumexp and softmax for Python. Each takes (allocator, stream, ...): see fusedops/_C.pyi.
 #include "ops/logsumexp.h"
 #include "ops/softmax.h"
-#include "python/binding.h"
-
-// Takes the arguments one by one. After a failure it takes no more, so callers check once.
-typedef struct {
-  PyObject* const* args;
-  Py_ssize_t next;
-  bool failed;
-  int viewed;
-  fo_tensor views[FO_OPERANDS];
-} reader;
-
-static void start_reading(reader* r, PyObject* const* args, Py_ssize_t count, Py_ssize_t wanted) {
-  r->args = args;
-  r->next = 2;
-  r->failed = !fo_expect_arguments(count, wanted);
-  r->viewed = 0;
-}
-
-static const fo_tensor* take_tensor(reader* r, const char* name) {
-  fo_tensor* tensor = &r->views[r->viewed++];
-  r->failed = r->failed || !fo_view(r->args[r->next++], name, tensor);
-  return tensor;
-}
-
-static const fo_tensor* take_optional(reader* r, const char* name) {
-  if (!r->failed && r->args[r->next] != Py_None) return take_tensor(r, name);
-  ++r->next;
-  return NULL;
-}
+#include "python/reader.h"
 
 static fo_multiplier take_multiplier(reader* r, const char* name) {
   fo_multiplier multiplier = {take_optional(r, name), 1};
-  if (r->failed) return multiplier;
-  multiplier.number = PyFloat_AsDouble(r->args[r->next++]);
-  r->failed = PyErr_Occurred() != NULL;
+  multiplier.number = take_number(r);
   return multiplier;
 }
-
-static bool take_flag(reader* r) { return !r->failed && r->args[r->next++] == Py_True; }
 
 static uint64_t take_dims(reader* r) {
   if (r->failed) return 0;
@@ -67,14 +35,6 @@ static fo_scores take_scores(reader* r) {
   scores.bias = take_optional(r, "bias");
   scores.mask = take_optional(r, "mask");
   return scores;
-}
-
-static bool open_host(const reader* r, fo_py_host* host) {
-  return !r->failed && fo_open_host(host, r->args[0], r->args[1], r->args[2], r->views[0].device);
-}
-
-static PyObject* finish(fo_py_host* host, bool succeeded) {
-  return fo_close_host(host, succeeded) ? Py_NewRef(Py_None) : NULL;
 }
 
 FO_FASTCALL(fo_py_logsumexp) {

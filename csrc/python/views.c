@@ -38,6 +38,8 @@ static fo_dtype dtype_of(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 64) return FO_F64;
   if (type.code == kDLBfloat && type.bits == 16) return FO_BF16;
   if (type.code == kDLBool && type.bits == 8) return FO_BOOL;
+  if (type.code == kDLInt && type.bits == 32) return FO_I32;
+  if (type.code == kDLInt && type.bits == 64) return FO_I64;
   return FO_OTHER_DTYPE;
 }
 
@@ -110,8 +112,8 @@ bool fo_current_stream(PyObject* object, fo_device device, void** stream) {
 
 PyObject* fo_py_describe(PyObject* module, PyObject* capsule) {
   (void)module;
-  static const char* const dtype_names[] = {"float16", "bfloat16", "float32",
-                                            "float64", "bool",     "another dtype"};
+  static const char* const dtype_names[] = {"float16", "bfloat16", "float32", "float64",
+                                            "bool",    "int32",    "int64",   "another dtype"};
   fo_tensor tensor;
   if (!fo_view(capsule, "an array", &tensor)) return NULL;
   PyObject* shape = PyTuple_New(tensor.ndim);

@@ -21,7 +21,8 @@ extern "C" {
 
 namespace fo {
 
-using std::exp, std::exp2, std::fabs, std::fma, std::fmax, std::fmin, std::log, std::max, std::min;
+using std::exp, std::exp2, std::fabs, std::fma, std::fmax, std::fmin, std::log, std::log1p,
+    std::max, std::min, std::tanh;
 
 struct Index {
   unsigned x;
@@ -49,6 +50,7 @@ inline char* settled(char* global) { return global; }
 template <class T>
 void forget_origin(T&) {}
 
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __clz(int value) { return __builtin_clz(value); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : std::exp2(x); }
@@ -56,6 +58,7 @@ inline float log2_approx(float x) { return std::log2(x); }
 inline float reciprocal_approx(float x) { return 1 / x; }
 
 inline float rounded_product(float a, float b) { return a * b; }
+inline double rounded_product(double a, double b) { return a * b; }
 
 inline uint32_t spread_top_bits(uint32_t word, uint32_t selector) {
   uint32_t result = 0;

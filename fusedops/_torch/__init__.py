@@ -5,8 +5,8 @@ import torch
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"PyTorch is {torch.__version__}: fusedops needs 2.10 or later")
 
-from . import hooks, merge, shortcuts, slices
+from . import hooks, linear, merge, shortcuts, slices, tokens
 
 hooks.bind(shortcuts.APPLIES)
 
-__all__ = ["merge", "slices"]
+__all__ = ["linear", "merge", "slices", "tokens"]

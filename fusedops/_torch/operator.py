@@ -19,6 +19,11 @@ def _under_grad_transform() -> bool:
     return any(each.key() == torch._C._functorch.TransformType.Grad for each in transforms)
 
 
+def _present(results: Any) -> tuple[Tensor, ...]:
+    listed = results if isinstance(results, tuple) else (results,)
+    return tuple([each for each in listed if each is not None])
+
+
 class Operator:
     """All the callables take the schema's arguments, by position.
 
@@ -37,19 +42,22 @@ class Operator:
         allocate: Callable[..., Any],
         launch: Callable[..., None],
         composed: Callable[..., Any],
-        batched: Callable[..., Any],
+        batched: Callable[..., Any] | None = None,
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         list_at: int | None = None,
+        tags: tuple[torch.Tag, ...] = (),
     ) -> None:
         self._list_at = list_at
         self.composed = composed
         self._allocate, self._launch = allocate, launch
         save, backward = save or self._save_all, backward or self._composed_backward
 
-        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         self._registered = getattr(torch.ops.fusedops, name).default
-        self._register(name, batched, save, backward)
+        returns = self._registered._schema.returns
+        self._returns_tensors = all(isinstance(each.type, torch.TensorType) for each in returns)
+        self._register(name, batched or self.one_by_one, save, backward)
 
         def run_and_save(ctx: Any, *args: Any) -> Any:
             results = self.run(*args)
@@ -120,6 +128,18 @@ class Operator:
         self._launch(*args, results)
         return results
 
+    def one_by_one(self, size: int, batch_dims: Sequence[Any], args: Sequence[Any]) -> Any:
+        """The default for `batched`, for an operator with several results."""
+        pairs = list(zip(args, batch_dims, strict=True))
+        calls = [
+            self(*[arg if dim is None else arg.select(dim, i) for arg, dim in pairs])
+            for i in range(size)
+        ]
+        results = [
+            None if each[0] is None else torch.stack(each) for each in zip(*calls, strict=True)
+        ]
+        return tuple(results), tuple([None if each is None else 0 for each in results])
+
     def _save_all(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in inputs])
         ctx.options = [None if isinstance(arg, Tensor) else arg for arg in inputs]
@@ -131,10 +151,9 @@ class Operator:
         wanted = {i: args[i] for i, needed in enumerate(needs) if needed}
 
         def of_wanted(given: dict[int, Tensor]) -> Any:
-            return self.composed(*[given.get(i, arg) for i, arg in enumerate(args)])
+            return _present(self.composed(*[given.get(i, arg) for i, arg in enumerate(args)]))
 
-        results, pull_back = torch.func.vjp(of_wanted, wanted)[:2]
-        (gradients,) = pull_back(upstream if isinstance(results, tuple) else upstream[0])
+        (gradients,) = torch.func.vjp(of_wanted, wanted)[1](_present(upstream))
         return tuple(gradients.get(i) for i in range(len(args)))
 
     def __call__(self, *args: Any) -> Any:
@@ -145,8 +164,8 @@ class Operator:
                 if needs_gradient(tensors):
                     return self._eager.apply(*args)
                 return self.run(*args)
-            # is_grads_batched=True loops over the batch, but can't for an operator with a list.
-            if self._list_at is not None and any(map(is_legacy_batchedtensor, tensors)):
+            # is_grads_batched=True loops over the batch, but only over plain tensor results.
+            if not self._returns_tensors and any(map(is_legacy_batchedtensor, tensors)):
                 return self.composed(*args)
         if forward_ad._current_level >= 0:
             return self.composed(*args)

@@ -18,16 +18,6 @@ from .softmax import forward as softmax_operator
 _LONGEST_RECOMPUTED = 128
 
 
-def _beside(name: str, operand: Any, input: Tensor) -> Tensor:
-    """As in PyTorch's arithmetic, a 0-d tensor on the CPU goes with any device."""
-    if isinstance(operand, Tensor) and operand.ndim == 0 and operand.is_cpu and not input.is_cpu:
-        if operand.requires_grad or torch.compiler.is_compiling():
-            return operand.to(input.device, non_blocking=True)
-        return input.new_full((), operand.item(), dtype=operand.dtype)
-    tensors.check_tensor(name, operand, "input", input)
-    return operand  # type: ignore[no-any-return]
-
-
 class _Scores:
     """input * scale + bias where mask is true, checked."""
 
@@ -36,7 +26,7 @@ class _Scores:
         self.input, self.floats = input, [input]
         number = 1.0
         if isinstance(scale, Tensor):
-            scale = _beside("scale", scale, input)
+            scale = tensors.beside("scale", scale, input)
             self.floats.append(scale)
         elif isinstance(scale, (float, int, Real, torch.SymFloat, torch.SymInt)):
             scale, number = None, float(scale)
@@ -44,10 +34,10 @@ class _Scores:
             given = _arguments.type_name(scale)
             raise TypeError(f"scale is of type {given}: expected a number or a tensor")
         if bias is not None:
-            bias = _beside("bias", bias, input)
+            bias = tensors.beside("bias", bias, input)
             self.floats.append(bias)
         if mask is not None:
-            mask = _beside("mask", mask, input)
+            mask = tensors.beside("mask", mask, input)
             if mask.dtype != torch.bool:
                 raise RuntimeError(f"mask has dtype {mask.dtype}: expected torch.bool")
         self.mask = mask
@@ -56,10 +46,7 @@ class _Scores:
         self.natural_dtype = tensors.promoted_dtype(self.floats)
 
     def result_dtype(self, dtype: Any, out: Any) -> torch.dtype:
-        if dtype is not None and not isinstance(dtype, torch.dtype):
-            raise TypeError(
-                f"dtype is of type {_arguments.type_name(dtype)}: expected a torch.dtype"
-            )
+        tensors.check_dtype(dtype)
         natural = self.natural_dtype or torch.get_default_dtype()
         if out is not None:
             tensors.check_tensor("out", out, "input", self.input)

@@ -26,6 +26,21 @@ def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
         raise NotImplementedError(f"{name} has layout {given}: expected torch.strided")
 
 
+def check_dtype(dtype: Any) -> None:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype is of type {type_name(dtype)}: expected a torch.dtype")
+
+
+def beside(name: str, operand: Any, input: Tensor) -> Tensor:
+    """As in PyTorch's arithmetic, a 0-d tensor on the CPU goes with any device."""
+    if isinstance(operand, Tensor) and operand.ndim == 0 and operand.is_cpu and not input.is_cpu:
+        if operand.requires_grad or torch.compiler.is_compiling():
+            return operand.to(input.device, non_blocking=True)
+        return input.new_full((), operand.item(), dtype=operand.dtype)
+    check_tensor(name, operand, "input", input)
+    return operand  # type: ignore[no-any-return]
+
+
 def has_kernel(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     if not (first.is_cuda or first.is_cpu or first.is_meta):

@@ -1,0 +1,49 @@
+"""How a linear operator's tokens are cut into chunks whose logits fit the workspace."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import _arguments
+
+# A little over 1 GiB, so that 1 GiB of logits fits with its hidden states and cuBLAS's share.
+DEFAULT_WORKSPACE_BYTES = 1088 << 20
+_MOST_CUBLAS_BYTES = 32 << 20  # what NVIDIA advises for Hopper
+_ROW_ALIGNMENT = 128  # bytes
+_PRODUCT_TILE = 256  # tokens: a chunk of whole tiles wastes none of a product's work
+
+
+def workspace_limit(max_workspace_bytes: Any) -> int:
+    if max_workspace_bytes is None:
+        return DEFAULT_WORKSPACE_BYTES
+    limit = _arguments.index(max_workspace_bytes, "an int", "max_workspace_bytes")
+    return min(limit, 1 << 62)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def padded(count: int, itemsize: int) -> int:
+    """A row's stride: cuBLAS is several times slower on rows that are not aligned."""
+    return _round_up(count, _ROW_ALIGNMENT // itemsize)
+
+
+class Chunks:
+    def __init__(self, tokens: int, bytes_a_token: int, limit: int) -> None:
+        if limit < bytes_a_token:
+            raise ValueError(
+                f"max_workspace_bytes is {limit}: expected at least {bytes_a_token}, "
+                "which one token needs"
+            )
+        spare = min(limit // 32, limit - bytes_a_token, _MOST_CUBLAS_BYTES)
+        self.cublas_bytes = spare // 1024 * 1024
+        most = (limit - self.cublas_bytes) // max(bytes_a_token, 1) or 1
+        multiple = _PRODUCT_TILE if most >= 4 * _PRODUCT_TILE else 8 if most >= 32 else 1
+        self.count = -(-tokens // (most // multiple * multiple))
+        even = -(-tokens // max(self.count, 1))
+        self.size = min(_round_up(even, multiple), tokens)
+        self._tokens = tokens
+
+    def __iter__(self) -> Iterator[slice]:
+        for start in range(0, self._tokens, self.size or 1):
+            yield slice(start, min(start + self.size, self._tokens))

@@ -1,0 +1,127 @@
+"""The options of the operators on logits, checked alike for every kind of array."""
+
+import math
+import sys
+import warnings
+from numbers import Real
+from typing import Any, NamedTuple
+
+from . import _arguments
+from ._arguments import type_name
+
+# As in csrc/core/token_job.h.
+FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
+EACH_LOSS, MEAN_LOSS, TOTAL_LOSS, LOGPROBS, LOGPROBS_AND_ENTROPY = range(5)
+PARTIAL_FIELDS = 4
+MOST_DIMS_IN_FP32 = 6  # FO_FEW_DIMS
+
+DEFAULT_IGNORE_INDEX = -100
+_FORMS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
+
+
+class TokenStats(NamedTuple):
+    """What `token_logprobs` and `linear_token_logprobs` return, in fp32 (fp64 for fp64)."""
+
+    logprobs: Any  # shaped as the index
+    lse: Any  # one for each token
+    entropy: Any  # one for each token, or None unless asked for
+
+
+class Tokens(NamedTuple):
+    """All that a pass takes beside the logits, in the order of `_C.tokens`."""
+
+    indices: Any
+    weight: Any
+    scale: Any
+    scale_number: float
+    softcap: float  # 0 for none
+    form: int
+    ignore_index: int
+    smoothing: float
+    z_loss: float
+
+
+def is_loss(form: int) -> bool:
+    return form < LOGPROBS
+
+
+def is_reduced(form: int) -> bool:
+    return form in (MEAN_LOSS, TOTAL_LOSS)
+
+
+def index_name(form: int) -> str:
+    return "target" if is_loss(form) else "index"
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, (float, int, Real)):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, (torch.SymFloat, torch.SymInt))
+
+
+def _number(name: str, value: Any) -> float:
+    if not _is_number(value):
+        raise TypeError(f"{name} is of type {type_name(value)}: expected a number")
+    return float(value)
+
+
+def _finite(name: str, value: Any) -> float:
+    number = _number(name, value)
+    if not -math.inf < number < math.inf:
+        raise ValueError(f"{name} is {number}: expected a finite number")
+    return number
+
+
+def _softcap(softcap: Any) -> float:
+    if softcap is None:
+        return 0.0
+    number = _finite("softcap", softcap)
+    if number <= 0:
+        raise ValueError(f"softcap is {number}: expected a positive number, or None")
+    return number
+
+
+def legacy_reduction(size_average: Any, reduce: Any) -> str:
+    reduction = "mean" if size_average is None or size_average else "sum"
+    reduction = reduction if reduce is None or reduce else "none"
+    warnings.warn(
+        f"size_average and reduce are deprecated: use reduction={reduction!r}", stacklevel=3
+    )
+    return reduction
+
+
+def for_loss(
+    target: Any,
+    weight: Any,
+    ignore_index: Any,
+    reduction: Any,
+    label_smoothing: Any,
+    scale: Any,
+    softcap: Any,
+    z_loss: Any,
+) -> Tokens:
+    if not isinstance(reduction, str) or reduction not in _FORMS:
+        raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
+    smoothing = _number("label_smoothing", label_smoothing)
+    if not 0 <= smoothing <= 1:
+        raise RuntimeError(f"label_smoothing is {smoothing}: expected 0 to 1")
+    ignored = DEFAULT_IGNORE_INDEX
+    if ignore_index is not None:
+        ignored = _arguments.index(ignore_index, "an int", "ignore_index")
+    if not -(2**63) <= ignored < 2**63:
+        raise ValueError(f"ignore_index is {ignored}: expected one that fits 64 bits")
+    number = 1.0 if scale is None else _finite("scale", scale)
+    form, penalty = _FORMS[reduction], _finite("z_loss", z_loss)
+    return Tokens(
+        target, weight, None, number, _softcap(softcap), form, ignored, smoothing, penalty
+    )
+
+
+def for_logprobs(index: Any, scale: Any, softcap: Any, entropy: Any) -> Tokens:
+    _arguments.check_flag("entropy", entropy)
+    number = 1.0
+    if _is_number(scale):
+        scale, number = None, _finite("scale", scale)
+    form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
+    return Tokens(index, None, scale, number, _softcap(softcap), form, 0, 0.0, 0.0)

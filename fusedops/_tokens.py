@@ -1,0 +1,127 @@
+"""The public operators on logits and on a linear head: each finds the front end for its arrays."""
+
+from types import ModuleType
+from typing import Any, TypeVar
+
+from . import _token_options as options_of
+from ._arguments import check_flag
+from ._chunks import workspace_limit
+from ._frameworks import is_tensor
+from ._token_options import TokenStats
+
+Array = TypeVar("Array")
+
+
+def _front_end(input: object, linear: bool) -> ModuleType:
+    if not is_tensor(input):
+        from . import _array_tokens
+
+        return _array_tokens
+    import fusedops._torch as front_ends  # absolute: it runs on every such call
+
+    return front_ends.linear if linear else front_ends.tokens
+
+
+def cross_entropy(
+    input: Array,
+    target: Any,
+    weight: Any = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    dtype: Any = None,
+    check_targets: bool = False,
+    out: Any = None,
+) -> Array:
+    """PyTorch's cross_entropy, on softcap * tanh(scale * input / softcap). Classes are on dim 1.
+
+    `z_loss * lse**2` is added to each counted token's loss. `dtype` is the result's. On CUDA a
+    target out of range gives a NaN loss, or with `check_targets` a wait and an IndexError.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = options_of.legacy_reduction(size_average, reduce)
+    check_flag("check_targets", check_targets)
+    tokens = options_of.for_loss(
+        target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
+    )
+    loss: Array = _front_end(input, False).from_logits(input, tokens, dtype, check_targets, out)[0]
+    return loss
+
+
+def token_logprobs(
+    logits: Any,
+    index: Any,
+    *,
+    scale: Any = None,
+    softcap: float | None = None,
+    entropy: bool = False,
+    out: Any = None,
+) -> TokenStats:
+    """The log-probabilities of `index`, the LSE and the entropy, from one read of the logits.
+
+    `logits` is (..., classes), and `index` is (...) or (..., K). `scale` is a number, or an array
+    that broadcasts to (...). All three results are differentiable.
+    """
+    tokens = options_of.for_logprobs(index, scale, softcap, entropy)
+    return TokenStats(*_front_end(logits, False).from_logits(logits, tokens, None, False, out))
+
+
+def linear_cross_entropy(
+    input: Array,
+    linear_weight: Any,
+    target: Any,
+    *,
+    linear_bias: Any = None,
+    weight: Any = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    dtype: Any = None,
+    check_targets: bool = False,
+    skip_ignored: bool = False,
+    max_workspace_bytes: int | None = None,
+    options: object = None,
+    out: Any = None,
+) -> Array:
+    """`cross_entropy` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time.
+
+    `input` is (..., hidden) and `target` is (...). A chunk takes up to `max_workspace_bytes`, about
+    1 GiB by default. `skip_ignored` drops ignored tokens before the matrix products, for one wait
+    for the device. `options` is PyTorch's, and is not used.
+    """
+    check_flag("check_targets", check_targets)
+    check_flag("skip_ignored", skip_ignored)
+    tokens = options_of.for_loss(
+        target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
+    )
+    head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
+    front_end = _front_end(input, True)
+    loss: Array = front_end.from_head(*head, tokens, dtype, check_targets, skip_ignored, out)[0]
+    return loss
+
+
+def linear_token_logprobs(
+    input: Any,
+    linear_weight: Any,
+    index: Any,
+    *,
+    linear_bias: Any = None,
+    scale: Any = None,
+    softcap: float | None = None,
+    entropy: bool = False,
+    max_workspace_bytes: int | None = None,
+    out: Any = None,
+) -> TokenStats:
+    """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time."""
+    tokens = options_of.for_logprobs(index, scale, softcap, entropy)
+    head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
+    return TokenStats(*_front_end(input, True).from_head(*head, tokens, None, False, False, out))

@@ -1,0 +1,127 @@
+"""The operators on logits in PyTorch's own terms, for the cases and derivatives with no kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._token_options import EACH_LOSS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens, is_loss
+from . import composed
+
+
+def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
+    if tokens.scale is None and tokens.scale_number == 1 and not tokens.softcap:
+        return logits
+    absent = logits == -math.inf
+    scale = tokens.scale_number if tokens.scale is None else tokens.scale[..., None]
+    scores = torch.where(absent, 0, logits) * scale
+    if tokens.softcap:
+        scores = tokens.softcap * torch.tanh(scores / tokens.softcap)
+    return torch.where(absent, -math.inf, scores)
+
+
+def _lse(scores: Tensor) -> Tensor:
+    return composed.logsumexp(scores, None, 1, None, None, [-1], False, scores.dtype, False)[0]
+
+
+def _picked(logprobs: Tensor, index: Tensor) -> Tensor:
+    """`index` is (..., K). One out of range raises on the CPU, and gives NaN elsewhere."""
+    classes, index = logprobs.shape[-1], index.long()
+    if index.is_cpu:
+        index.new_empty(classes).index_select(0, index.flatten())
+    valid = (index >= 0) & (index < classes)
+    return logprobs.gather(-1, torch.where(valid, index, 0)) * torch.where(valid, 1, math.nan)
+
+
+def divisor_of(tokens: Tokens, dtype: torch.dtype) -> Tensor:
+    """Of the mean."""
+    target: Tensor = tokens.indices
+    counted = target != tokens.ignore_index
+    if tokens.weight is None or tokens.weight.numel() == 0:
+        return counted.sum(dtype=dtype)
+    weights = tokens.weight[target.clamp(0, len(tokens.weight) - 1)[None]]
+    return torch.where(counted, weights, 0).sum(dtype=dtype)
+
+
+def reduced(losses: Tensor, tokens: Tokens) -> Tensor:
+    if tokens.form == EACH_LOSS:
+        return losses
+    total = losses.sum()
+    if tokens.form != MEAN_LOSS:
+        return total
+    # NaN where no token counts, but with gradients of zero.
+    divisor = divisor_of(tokens, losses.dtype)
+    return total / torch.where(divisor == 0, 1, divisor) + torch.where(divisor == 0, math.nan, 0)
+
+
+def _loss(logits: Tensor, tokens: Tokens) -> Tensor:
+    counted = tokens.indices != tokens.ignore_index
+    scores = _scores(torch.where(counted[..., None], logits, 0), tokens)
+    weighted = scores.log_softmax(-1) * (1 if tokens.weight is None else tokens.weight)
+    target = torch.where(counted, tokens.indices, 0)
+    losses = (tokens.smoothing - 1) * _picked(weighted, target[..., None])[..., 0]
+    if tokens.smoothing:
+        losses = losses - tokens.smoothing * weighted.mean(-1)
+    if tokens.z_loss:
+        losses = losses + tokens.z_loss * _lse(scores) ** 2
+    return reduced(torch.where(counted, losses, 0), tokens)
+
+
+def results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+    logits = logits.movedim(dim, -1).to(composed.working_dtype(dtype, logits))
+    if is_loss(tokens.form):
+        return _loss(logits, tokens).to(dtype), None, None
+    scores = _scores(logits, tokens)
+    logprobs, index = scores.log_softmax(-1), tokens.indices
+    picked = _picked(logprobs, index if index.ndim == logits.ndim else index[..., None])
+    entropy = None
+    if tokens.form == LOGPROBS_AND_ENTROPY:
+        entropy = -(logprobs.exp() * torch.where(logprobs == -math.inf, 0, logprobs)).sum(-1)
+    return picked.reshape(index.shape), _lse(scores), entropy
+
+
+def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+    """Against a probability for each class."""
+    working = composed.working_dtype(dtype, logits, tokens.indices)
+    scores = _scores(logits.movedim(dim, -1).to(working), tokens)
+    target = tokens.indices.movedim(dim, -1).to(working)
+    if tokens.smoothing:
+        target = target * (1 - tokens.smoothing) + tokens.smoothing / max(scores.shape[-1], 1)
+    if tokens.weight is not None:
+        target = target * tokens.weight
+    losses: Tensor = -(scores.log_softmax(-1) * target).sum(-1)
+    if tokens.z_loss:
+        losses = losses + tokens.z_loss * _lse(scores) ** 2
+    if tokens.form != EACH_LOSS:
+        losses = losses.mean() if tokens.form == MEAN_LOSS else losses.sum()
+    return losses.to(dtype)
+
+
+def logits_of(
+    input: Tensor, linear_weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tokens: Tokens
+) -> Tensor:
+    if is_loss(tokens.form) and tokens.indices.shape == input.shape[:-1]:
+        input = torch.where((tokens.indices != tokens.ignore_index)[..., None], input, 0)
+    bias = None if bias is None else bias.to(dtype)
+    return torch.nn.functional.linear(input.to(dtype), linear_weight.to(dtype), bias)
+
+
+def pulled_back(
+    function: Callable[..., Sequence[Any]],
+    operands: Sequence[Any],
+    wanted: Sequence[bool],
+    upstream: Sequence[Tensor | None],
+) -> tuple[Tensor | None, ...]:
+    """The gradients of the wanted operands, from the results that have an upstream gradient."""
+
+    def of_wanted(given: dict[int, Tensor]) -> list[Tensor]:
+        outputs = function(*[given.get(i, operand) for i, operand in enumerate(operands)])
+        pairs = zip(outputs, upstream, strict=True)
+        return [output.to(each.dtype) for output, each in pairs if each is not None]
+
+    chosen = {i: operands[i] for i, is_wanted in enumerate(wanted) if is_wanted}
+    pull_back = torch.func.vjp(of_wanted, chosen)[1]
+    (gradients,) = pull_back([each for each in upstream if each is not None])
+    return tuple([gradients.get(i) for i in range(len(operands))])

@@ -1,0 +1,208 @@
+"""The linear forms and their gradient as PyTorch operators.
+
+A mean or a sum forms its gradients in forward, for an upstream gradient of 1. The first backward
+rescales and hands them over. Any other backward makes the logits again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .._token_options import (
+    FINISH,
+    FUSED,
+    GRADIENT,
+    MEAN_LOSS,
+    PARTIAL,
+    PARTIAL_FIELDS,
+    Tokens,
+    is_reduced,
+)
+from . import composed_tokens
+from . import token_passes as passes
+from .linear_passes import ChunkLoop, Head
+from .operator import Operator
+from .products import rescaled
+
+_HEAD_SCHEMA = (
+    "Tensor input, Tensor linear_weight, Tensor? bias, Tensor? rows, ScalarType product_dtype, "
+    "SymInt workspace_bytes"
+)
+_WANTED_SCHEMA = "bool of_input, bool of_weight, bool of_bias"
+_TOKENS_AT = len(Head._fields)
+_REST_AT = _TOKENS_AT + passes.FIELDS
+_FP16_ROOM = 2.0**15
+_LARGEST_FP16_LSE = 1024  # that a z-loss has room for
+
+
+def _split(args: Sequence[Any]) -> tuple[Head, Tokens, Sequence[Any]]:
+    return Head(*args[:_TOKENS_AT]), Tokens(*args[_TOKENS_AT:_REST_AT]), args[_REST_AT:]
+
+
+def _like(operand: Tensor | None, wanted: bool, dtype: torch.dtype | None = None) -> Tensor | None:
+    return operand.new_empty(operand.shape, dtype=dtype) if wanted and operand is not None else None
+
+
+def _allocate(*args: Any) -> tuple[Any, ...]:
+    head, tokens, (dtype, keep_stats, *wanted) = _split(args)
+    results = passes.allocate_results(head.input, head.input.shape[:-1], tokens, dtype, keep_stats)
+    formed = []
+    for operand, is_wanted in zip(head[:3], wanted, strict=True):
+        # fp16 has no room for a gradient whose loss scale is still to come.
+        fits = operand is not None and operand.dtype == head.dtype != torch.float16
+        formed.append(_like(operand, is_wanted, None if fits else torch.float32))
+    unit_dtype = passes.stats_dtype(dtype, head.input)
+    return *results, *formed, head.input.new_empty((), dtype=unit_dtype) if any(wanted) else None
+
+
+def _fp16_gain(tokens: Tokens, like: Tensor) -> Tensor:
+    """The upstream gradient that lifts the logits' gradient to the top of fp16's range."""
+    bound = torch.full_like(like, 2 * _LARGEST_FP16_LSE * abs(tokens.z_loss))
+    has_weights = tokens.weight is not None and tokens.weight.numel() > 0
+    bound += tokens.weight.abs().max() if has_weights else 1
+    return _FP16_ROOM / (bound * abs(tokens.scale_number)).clamp(min=1e-20)
+
+
+def _forming_upstream(head: Head, tokens: Tokens, unit: Tensor) -> tuple[Any, Any]:
+    """The upstream gradient and divisor to form with. `unit` becomes the factor left to apply."""
+    divisor = composed_tokens.divisor_of(tokens, unit.dtype) if tokens.form == MEAN_LOSS else None
+    if head.dtype != torch.float16:
+        unit.fill_(1)
+        return None, divisor
+    gain = _fp16_gain(tokens, unit)
+    unit.copy_(1 / gain if divisor is None else torch.where(divisor == 0, 0, 1 / gain / divisor))
+    return gain, None
+
+
+def _launch(*args: Any) -> None:
+    head, tokens, (dtype, *_, outputs) = _split(args)
+    *formed, unit = outputs[5:]
+    loop, classes = ChunkLoop(head, tokens, formed), len(head.weight)
+    partial = head.input.new_empty(
+        (PARTIAL_FIELDS + loop.picks, loop.count), dtype=passes.stats_dtype(dtype, head.input)
+    )
+    upstream, divisor = (None, None) if unit is None else _forming_upstream(head, tokens, unit)
+
+    def kernel(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
+        results = upstream, None, None, partial[:, chunk], divisor
+        step = PARTIAL if gradient is None else FUSED
+        passes.run(step, logits, 1, tokens, classes, results, gradient)
+
+    loop.run(kernel)
+    passes.run(FINISH, loop.spread(partial)[None], 0, tokens, classes, outputs[:5])
+
+
+def _composed_results(head: Head, tokens: Tokens, dtype: torch.dtype) -> tuple[Any, Any, Any]:
+    logits = composed_tokens.logits_of(*head[:3], head.dtype, tokens)
+    return composed_tokens.results(logits, -1, tokens, dtype)
+
+
+def _composed(*args: Any) -> tuple[Any, ...]:
+    head, tokens, (dtype, *_) = _split(args)
+    return (*_composed_results(head, tokens, dtype), *[None] * 6)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    head, tokens, _ = _split(inputs)
+    ctx.head_options = head[4:]
+    ctx.dtypes = [None if each is None else each.dtype for each in head[:3]]
+    # Not among the saved tensors, which would keep them after they are handed over.
+    ctx.formed = None if output[-1] is None else output[5:]
+    passes.save(ctx, head[:4], tokens, output[3:])
+
+
+def _hand_over(ctx: Any, needs: Sequence[bool], upstream: Tensor) -> list[Tensor | None] | None:
+    if ctx.formed is None or torch.is_grad_enabled():
+        return None
+    *formed, unit = ctx.formed
+    if any([need and each is None for need, each in zip(needs, formed, strict=False)]):
+        return None
+    factor = upstream * unit
+    wanted = [(i, each) for i, each in enumerate(formed) if needs[i]]
+    in_place = not torch.compiler.is_dynamo_compiling() and _C.is_direct(factor)
+    if in_place:
+        ctx.formed = None
+    gradients: list[Tensor | None] = [None] * 3
+    for i, each in wanted:
+        dtype = ctx.dtypes[i]
+        gradients[i] = (
+            rescaled(each, factor, dtype)
+            if in_place
+            else (each.to(factor.dtype) * factor).to(dtype)
+        )
+    return gradients
+
+
+def _backward(ctx: Any, needs: Sequence[bool], *upstream: Any) -> tuple[Tensor | None, ...]:
+    gradients: list[Tensor | None] = [None] * len(needs)
+    if all([each is None for each in upstream[:3]]):
+        return tuple(gradients)
+    handed = _hand_over(ctx, needs, upstream[0])
+    if handed is not None:
+        return (*handed, *gradients[3:])
+    operands, tokens, stats = passes.restore(ctx)
+    scale = _TOKENS_AT + passes.SCALE_FIELD
+    *gradients[:3], gradients[scale] = gradient(
+        *operands, *ctx.head_options, *tokens, *stats, *upstream[:3], *needs[:3], needs[scale]
+    )
+    return tuple(gradients)
+
+
+def _allocate_gradient(*args: Any) -> tuple[Tensor | None, ...]:
+    head, tokens, rest = _split(args)
+    return tuple(map(_like, (*head[:3], tokens.scale), rest[-4:]))
+
+
+def _launch_gradient(*args: Any) -> None:
+    head, tokens, (stats, divisor, *rest, (*gradients, of_scale)) = _split(args)
+    upstream = rest[:3]
+    if stats is None:  # a graph that was traced with no gradient in mind
+        dtype = passes.upstream_dtype(upstream)
+        stats, divisor = forward.run(*head, *tokens, dtype, True, False, False, False)[3:5]
+    loop, is_shared = ChunkLoop(head, tokens, gradients), is_reduced(tokens.form)
+    stats = loop.flat(stats, leading=1).contiguous()
+    if not is_shared:
+        upstream = [loop.flat(each) for each in upstream]
+    sums = None if of_scale is None else stats.new_empty(loop.count)
+
+    def kernel(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
+        own = [each if each is None or is_shared else each[chunk] for each in upstream]
+        results = *own, stats[:, chunk], divisor
+        part = None if sums is None else sums[chunk]
+        passes.run(GRADIENT, logits, 1, tokens, len(head.weight), results, gradient, part)
+
+    loop.run(kernel)
+    if sums is not None:
+        of_scale.copy_(loop.spread(sums))
+
+
+def _composed_gradient(*args: Any) -> tuple[Tensor | None, ...]:
+    head, tokens, (_, _, *rest) = _split(args)
+    upstream, wanted = rest[:3], rest[3:]
+
+    def results(input: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Any:
+        own = Head(input, weight, bias, *head[3:]), tokens._replace(scale=scale)
+        return _composed_results(*own, passes.upstream_dtype(upstream))
+
+    return composed_tokens.pulled_back(results, (*head[:3], tokens.scale), wanted, upstream)
+
+
+forward = Operator(
+    f"linear_tokens({_HEAD_SCHEMA}, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
+    f" {_WANTED_SCHEMA}) -> ({passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?)",
+    allocate=_allocate,
+    launch=_launch,
+    composed=_composed,
+    save=_save,
+    backward=_backward,
+)
+gradient = Operator(
+    f"linear_tokens_backward({_HEAD_SCHEMA}, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
+    f" {_WANTED_SCHEMA}, bool of_scale) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    allocate=_allocate_gradient,
+    launch=_launch_gradient,
+    composed=_composed_gradient,
+)

@@ -1,0 +1,179 @@
+"""The loop over chunks of tokens that every pass of a linear operator is, on any back end."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._chunks import Chunks, padded
+from .._token_options import Tokens, is_loss
+from .products import Products, is_dense
+
+# A bf16 sum has 1.7 times the error of one rounding at 4 chunks, 2.1 at 8 and 5.2 at 64.
+_MOST_CHUNKS_SUMMED_IN_BF16 = 6
+
+
+class Head(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    rows: Tensor | None  # the tokens to take, numbered flat; None for all
+    dtype: torch.dtype  # of the products
+    workspace_bytes: int
+
+
+def product_dtype(wanted: torch.dtype, head: Head) -> torch.dtype:
+    """The nearest to `wanted` that a product can write."""
+    return wanted if wanted == head.dtype else torch.float32
+
+
+def _flat_view(input: Tensor) -> Tensor | None:
+    dims = [pair for pair in zip(input.shape[:-1], input.stride(), strict=False) if pair[0] != 1]
+    if input.numel() and any([a[1] != b[0] * b[1] for a, b in itertools.pairwise(dims)]):
+        return None
+    return input.view(math.prod(input.shape[:-1]), input.shape[-1])
+
+
+def _gathered(input: Tensor, rows: Tensor) -> Tensor:
+    places = []
+    for size in input.shape[-2:0:-1]:
+        places.append(rows % size)
+        rows = rows // size
+    return input[(rows, *places[::-1])]
+
+
+class ChunkLoop:
+    """Makes each chunk's logits, hands them to a kernel, and takes on the gradient that it leaves.
+
+    `gradients` are those of the input, the weight and the bias to fill: contiguous, or None.
+    """
+
+    def __init__(self, head: Head, tokens: Tokens, gradients: Sequence[Tensor | None]) -> None:
+        self._head, self._gradients = head, gradients
+        self._token_dims = head.input.ndim - 1
+        self._all = math.prod(head.input.shape[:-1])
+        self.count = self._all if head.rows is None else len(head.rows)
+        index, scale = self.flat(tokens.indices), self.flat(tokens.scale)
+        self._tokens = tokens._replace(indices=index, scale=scale)
+        self.picks = math.prod(index.shape[1:])
+        self._flat_input = _flat_view(head.input)
+
+    def flat(self, values: Any, leading: int = 0) -> Any:
+        """Per-token values with one dim for the tokens that the loop takes."""
+        if values is None:
+            return None
+        shape = values.shape
+        values = values.reshape(*shape[:leading], self._all, *shape[leading + self._token_dims :])
+        return values if self._head.rows is None else values.index_select(leading, self._head.rows)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """The reverse, along the last dim. Tokens that were not taken get 0."""
+        if self._head.rows is not None:
+            whole = values.new_zeros(*values.shape[:-1], self._all)
+            values = whole.index_copy_(-1, self._head.rows, values)
+        return values.view((*values.shape[:-1], *self._head.input.shape[:-1]))
+
+    def _plan(self, buffers: int) -> Chunks:
+        head, of_input = self._head, self._gradients[0]
+        classes, hidden = head.weight.shape
+        size = head.dtype.itemsize
+        needed = (buffers * padded(classes, size) + padded(hidden, size)) * size
+        if head.rows is not None or self._flat_input is None:
+            needed += hidden * head.input.itemsize
+        if of_input is not None and (
+            head.rows is not None or of_input.dtype != product_dtype(of_input.dtype, head)
+        ):
+            needed += hidden * max(size, 4)
+        return Chunks(self.count, needed, head.workspace_bytes)
+
+    def _buffer(self, rows: int, columns: int) -> Tensor:
+        pitch = padded(columns, self._head.dtype.itemsize)
+        return self._head.input.new_empty((rows, pitch), dtype=self._head.dtype)[:, :columns]
+
+    def _hidden(self, chunk: slice, staging: Tensor) -> Tensor:
+        head, flat = self._head, self._flat_input
+        if head.rows is not None:
+            states = _gathered(head.input if flat is None else flat, head.rows[chunk])
+        elif flat is None:
+            states = _gathered(
+                head.input, torch.arange(chunk.start, chunk.stop, device=staging.device)
+            )
+        else:
+            states = flat[chunk]
+        staged = staging[: len(states)]
+        if states.dtype != head.dtype or not is_dense(states):
+            states = staged.copy_(states)
+        if is_loss(self._tokens.form) and head.rows is None and self._gradients[1] is not None:
+            # An ignored token's zero gradient, times a NaN here, would spoil the weight's.
+            counted = self._tokens.indices[chunk, None] != self._tokens.ignore_index
+            states = torch.where(counted, states, staged.new_zeros(()), out=staged)
+        return states
+
+    def _write_input_gradient(
+        self, chunk: slice, gradient: Tensor, weight: Tensor, multiply: Products
+    ) -> None:
+        head, whole = self._head, self._gradients[0]
+        assert whole is not None
+        whole, dtype = whole.view(self._all, weight.shape[1]), product_dtype(whole.dtype, head)
+        if head.rows is None and whole.dtype == dtype:
+            multiply(gradient, weight, whole[chunk])
+            return
+        part = whole.new_empty((len(gradient), whole.shape[1]), dtype=dtype)
+        multiply(gradient, weight, part)
+        whole[chunk if head.rows is None else head.rows[chunk]] = part.to(whole.dtype)
+
+    def _weight_sum(self, chunks: Chunks) -> Tensor | None:
+        wanted = self._gradients[1]
+        if wanted is None:
+            return None
+        dtype = product_dtype(wanted.dtype, self._head)
+        most = {torch.bfloat16: _MOST_CHUNKS_SUMMED_IN_BF16, torch.float16: 1}.get(dtype, math.inf)
+        dtype = torch.float32 if chunks.count > most else dtype
+        total = wanted if dtype == wanted.dtype else torch.empty_like(wanted, dtype=dtype)
+        return total if chunks.count else total.zero_()
+
+    def run(self, kernel: Callable[[slice, Tokens, Tensor, Tensor | None], None]) -> None:
+        """kernel(chunk, its tokens, its logits, where their gradient goes if one is needed)"""
+        head, (of_input, of_weight, of_bias) = self._head, self._gradients
+        differentiates = any([each is not None for each in self._gradients])
+        # With several indices, the kernel reads some logits after their gradients are written.
+        apart = differentiates and self.picks > 1
+        chunks = self._plan(1 + apart)
+        weight = head.weight.to(head.dtype)
+        weight = weight if is_dense(weight) else weight.contiguous()
+        # A copy is aligned, as cuBLAS wants it.
+        bias = None if head.bias is None else head.bias.to(head.dtype, copy=True).contiguous()
+        multiply = Products(head.input, chunks.cublas_bytes)
+        buffers = [self._buffer(chunks.size, len(weight)) for _ in range(1 + apart)]
+        staging = self._buffer(chunks.size, weight.shape[1])
+        weight_sum = self._weight_sum(chunks)
+        bias_sum = None
+        if of_bias is not None:
+            bias_sum = torch.zeros_like(
+                of_bias, dtype=torch.promote_types(of_bias.dtype, torch.float32)
+            )
+        if of_input is not None and head.rows is not None:
+            of_input.zero_()
+
+        index, _, scale = self._tokens[:3]
+        for chunk in chunks:
+            hidden = self._hidden(chunk, staging)
+            logits, gradient = buffers[0][: len(hidden)], buffers[-1][: len(hidden)]
+            multiply(hidden, weight.T, logits, bias)
+            tokens = self._tokens._replace(
+                indices=index[chunk], scale=None if scale is None else scale[chunk]
+            )
+            kernel(chunk, tokens, logits, gradient if differentiates else None)
+            if of_input is not None:
+                self._write_input_gradient(chunk, gradient, weight, multiply)
+            if weight_sum is not None:
+                multiply(gradient.T, hidden, weight_sum, accumulates=chunk.start > 0)
+            if bias_sum is not None:
+                bias_sum += gradient.sum(0, dtype=bias_sum.dtype)
+            del hidden  # or two chunks' gathered rows are held at once
+        for whole, total in ((of_weight, weight_sum), (of_bias, bias_sum)):
+            if whole is not None and total is not None and total is not whole:
+                whole.copy_(total)

@@ -1,0 +1,118 @@
+"""The steps that the front ends for logits and for a linear head share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _token_shapes
+from .._arguments import Shape, check_shape
+from .._token_options import EACH_LOSS, Tokens, index_name, is_loss, is_reduced
+from . import composed_tokens, tensors
+from .composed import working_dtype
+from .token_operators import checked_target
+
+
+def is_autocasting(like: Tensor) -> bool:
+    kind = like.device.type
+    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+
+def result_dtype(logits: torch.dtype, like: Tensor, form: int, dtype: Any, out: Any) -> torch.dtype:
+    tensors.check_dtype(dtype)
+    if logits.is_complex or (is_loss(form) and dtype is None and not logits.is_floating_point):
+        raise NotImplementedError(f"the logits have dtype {logits}: expected real floats")
+    if not is_loss(form):
+        return working_dtype(logits)
+    if isinstance(out, Tensor):
+        if dtype is not None and out.dtype != dtype:
+            raise RuntimeError(f"out has dtype {out.dtype}: expected {dtype}, as dtype says")
+        dtype = out.dtype
+    if dtype is None:
+        return torch.float32 if logits.itemsize == 2 and is_autocasting(like) else logits
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"dtype is {dtype}: expected a floating-point dtype")
+    return dtype  # type: ignore[no-any-return]
+
+
+def _floats(name: str, operand: Tensor, working: torch.dtype) -> Tensor:
+    """An fp64 weight or scale would make all of the arithmetic fp64."""
+    if operand.is_complex():
+        raise RuntimeError(f"{name} has dtype {operand.dtype}: expected real numbers")
+    is_fine = operand.dtype in (working, torch.float16, torch.bfloat16, torch.float32)
+    return operand if is_fine else operand.to(working)
+
+
+def has_probabilities(tokens: Tokens, logits: Shape) -> bool:
+    target = tokens.indices
+    if not (is_loss(tokens.form) and isinstance(target, Tensor) and target.is_floating_point()):
+        return False
+    return target.ndim == len(logits) and tuple(target.shape) == logits
+
+
+def _checked_index(tokens: Tokens, shape: Shape) -> Tensor:
+    index: Tensor = tokens.indices
+    if is_loss(tokens.form) and not shape and index.shape == (1,):
+        index = index[0]  # as PyTorch allows
+    _token_shapes.check_index(index.shape, shape, tokens.form)
+    if index.dtype not in (torch.int64, torch.int32, torch.uint8):
+        also = ", or probabilities shaped as the logits" if is_loss(tokens.form) else ""
+        raise RuntimeError(
+            f"{index_name(tokens.form)} has dtype {index.dtype}: expected int64 or int32{also}"
+        )
+    return index.int() if index.dtype == torch.uint8 else index
+
+
+def checked(
+    tokens: Tokens, first: Tensor, logits: Shape, dim: int, dtype: torch.dtype, check_targets: bool
+) -> Tokens:
+    """`logits` is their shape, and `dim` that of the classes."""
+    index, weight, scale = tokens[:3]
+    shape, working = _token_shapes.without(logits, dim), working_dtype(dtype, first)
+    tensors.check_tensor(index_name(tokens.form), index, "input", first)
+    is_soft = has_probabilities(tokens, logits)
+    if is_soft and tokens.ignore_index >= 0:
+        raise RuntimeError(
+            f"ignore_index is {tokens.ignore_index}: expected none with probabilities as target"
+        )
+    if not is_soft:
+        index = _checked_index(tokens, shape)
+    if weight is not None:
+        tensors.check_tensor("weight", weight, "input", first)
+        check_shape("weight", weight.shape, (logits[dim],))
+        if not is_soft and tensors.needs_gradient([weight]):
+            raise RuntimeError("weight requires grad: expected constant class weights")
+        weight = _floats("weight", weight, working)
+    if scale is not None:
+        scale = _floats("scale", tensors.beside("scale", scale, first), working)
+        scale = scale.reshape(_token_shapes.scale_shape(scale.shape, shape)).expand(shape)
+    if check_targets and not is_soft:
+        index = checked_target(index, logits[dim], tokens.ignore_index)
+    return Tokens(index, weight, scale, *tokens[3:])
+
+
+def results_of(
+    run: Callable[[Tokens, torch.dtype], Any], tokens: Tokens, dtype: torch.dtype
+) -> Any:
+    # Under vmap, one launch can make each token's loss for the whole batch, but not each mean.
+    if is_reduced(tokens.form) and torch._C._are_functorch_transforms_active():
+        losses = run(Tokens(*tokens[:5], EACH_LOSS, *tokens[6:]), working_dtype(dtype))[0]
+        return composed_tokens.reduced(losses, tokens).to(dtype), None, None
+    results = run(tokens, dtype)[:3]
+    if results[0].dtype == dtype:
+        return results
+    return [None if each is None else each.to(dtype) for each in results]
+
+
+def delivered(results: Sequence[Any], form: int, out: Any) -> Any:
+    if out is None:
+        return results
+    outs = _token_shapes.named_outs(out, form)
+    for (name, each), result in zip(outs.items(), results, strict=False):
+        tensors.check_tensor(name, each, "input", result)
+        if each.dtype != result.dtype:
+            raise RuntimeError(f"{name} has dtype {each.dtype}: expected {result.dtype}")
+        tensors.prepare_out(name, each, tuple(result.shape), [result])
+    copies = [each.copy_(result) for each, result in zip(outs.values(), results, strict=False)]
+    return [*copies, None][:3]

@@ -1,0 +1,83 @@
+"""What the operators on logits and on a linear head share: their arguments, results and passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C, _token_options, _token_shapes
+from .._arguments import Shape
+from .._token_options import LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens
+from .composed import working_dtype
+from .hooks import workspace
+
+# The fields of Tokens.
+SCHEMA = (
+    "Tensor index, Tensor? weight, Tensor? scale, float scale_number, float softcap, int form, "
+    "int ignore_index, float smoothing, float z_loss"
+)
+FIELDS = len(Tokens._fields)
+SCALE_FIELD = Tokens._fields.index("scale")
+# The loss or the log-probabilities, the LSE, the entropy, the stats and the mean's divisor.
+RESULTS_SCHEMA = "Tensor, Tensor?, Tensor?, Tensor?, Tensor?"
+UPSTREAM_SCHEMA = (
+    "Tensor? stats, Tensor? divisor, Tensor? upstream, Tensor? lse_upstream, "
+    "Tensor? entropy_upstream"
+)
+
+
+def stats_dtype(dtype: torch.dtype, logits: Tensor) -> torch.dtype:
+    """That of the arithmetic, for results of `dtype`."""
+    has_many_dims = logits.ndim > _token_options.MOST_DIMS_IN_FP32
+    return torch.float64 if has_many_dims else working_dtype(dtype, logits)
+
+
+def upstream_dtype(upstream: Sequence[Tensor | None]) -> torch.dtype:
+    return working_dtype(torch.float32, *upstream)
+
+
+def allocate_results(
+    like: Tensor, shape: Shape, tokens: Tokens, dtype: torch.dtype, keep_stats: bool
+) -> tuple[Any, ...]:
+    """`like` has the logits' number of dims, and is fp64 if they are. `shape` is the tokens'."""
+    working, form = stats_dtype(dtype, like), tokens.form
+    results: list[Tensor | None] = [
+        like.new_empty(each, dtype=dtype if _token_options.is_loss(form) else working)
+        for each in _token_shapes.result_shapes(tokens.indices.shape, shape, form)
+    ]
+    results += [None] * (5 - len(results))
+    if keep_stats:
+        fields = 3 if form == LOGPROBS_AND_ENTROPY or tokens.smoothing else 2
+        results[3] = like.new_empty((fields, *shape), dtype=working)
+        results[4] = like.new_empty((), dtype=working) if form == MEAN_LOSS else None
+    return tuple(results)
+
+
+def run(
+    step: int,
+    logits: Tensor,
+    dim: int,
+    tokens: Sequence[Any],
+    classes: int,
+    results: Sequence[Tensor | None],
+    gradient: Tensor | None = None,
+    scale_gradient: Tensor | None = None,
+) -> None:
+    """`results` are as allocate_results makes them, or begin with their upstream gradients."""
+    given: list[Any] = [logits, dim, *tokens, step, 0, classes, *results, gradient, scale_gradient]
+    _C.tokens(workspace, None, *given)
+
+
+def save(ctx: Any, operands: Sequence[Any], tokens: Tokens, by_products: Sequence[Any]) -> None:
+    """`by_products` are the results that have no gradient, from the stats on."""
+    ctx.mark_non_differentiable(*[each for each in by_products if each is not None])
+    ctx.set_materialize_grads(False)
+    ctx.numbers = tokens[3:]
+    ctx.save_for_backward(*operands, *tokens[:3], *by_products[:2])
+
+
+def restore(ctx: Any) -> tuple[list[Any], Tokens, list[Any]]:
+    """The operands, the tokens, and the stats with the divisor."""
+    saved = list(ctx.saved_tensors)
+    return saved[:-5], Tokens(*saved[-5:-2], *ctx.numbers), saved[-2:]

@@ -1,0 +1,36 @@
+"""The front end of cross_entropy and token_logprobs for tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._token_options import Tokens, is_loss
+from .._token_shapes import class_dim
+from . import composed_tokens, tensors, token_checks
+from .hooks import KERNEL_DTYPES
+from .token_operators import forward
+
+
+def from_logits(logits: Tensor, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
+    name = "input" if is_loss(tokens.form) else "logits"
+    tensors.check_tensor(name, logits, name, logits)
+    shape = tuple(logits.shape)
+    dim = class_dim(shape, tokens.form)
+    dtype = token_checks.result_dtype(logits.dtype, logits, tokens.form, dtype, out)
+    tokens = token_checks.checked(tokens, logits, shape, dim, dtype, check_targets)
+    if tokens.indices.is_floating_point():
+        loss = composed_tokens.soft_loss(logits, dim, tokens, dtype)
+        return token_checks.delivered([loss], tokens.form, out)
+
+    operator = (
+        forward if dtype in KERNEL_DTYPES and tensors.has_kernel([logits]) else forward.composed
+    )
+    keep_stats = tensors.needs_gradient(
+        [logits] if tokens.scale is None else [logits, tokens.scale]
+    )
+
+    def run(tokens: Tokens, dtype: torch.dtype) -> Any:
+        return operator(logits, dim, *tokens, dtype, keep_stats)
+
+    return token_checks.delivered(token_checks.results_of(run, tokens, dtype), tokens.form, out)
