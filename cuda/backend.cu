@@ -16,10 +16,13 @@ static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* 
 
 static bool run_tokens(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* launch,
                        fo_error* error) {
-  if (job->options.pass < FO_TOKENS_GRADIENT) return fo_cuda_tokens(job, plan, launch, error);
-  const bool fused = job->options.pass == FO_TOKENS_FUSED;
-  return plan->teams.blocks == 0 ||
-         (fused ? fo_cuda_tokens_fused : fo_cuda_token_gradient)(job, &plan->teams, launch, error);
+  const fo_token_pass pass = job->options.pass;
+  const auto start = plan->teams.strategy == FO_PACKED ? fo_cuda_tokens_staged
+                     : pass == FO_TOKENS_GRADIENT      ? fo_cuda_token_gradient
+                     : pass == FO_TOKENS_FUSED         ? fo_cuda_tokens_fused
+                                                       : fo_cuda_tokens;
+  return (plan->teams.blocks == 0 || start(job, plan, launch, error)) &&
+         (!job->extras.total || fo_cuda_token_total(job, plan, launch, error));
 }
 
 const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,      fo_cuda_merge,

@@ -109,9 +109,11 @@ class Product {
     }
     note(lt.MatmulPreferenceInit_internal(&preference_, sizeof preference_));
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(job.workspace_bytes));
-    // The other ways to split the depth add their parts up in the result's dtype.
-    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-           uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    if (fo_itemsize(job.result_dtype) == 2) {
+      // The other ways to split the depth add their parts up in the result's dtype.
+      prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+             uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    }
     describe(&a_, job.right, job.depth, job.columns, job.dtype,
              CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES);
     describe(&b_, job.left, job.rows, job.depth, job.dtype,

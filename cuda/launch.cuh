@@ -13,9 +13,10 @@ bool fo_cuda_logsumexp(const fo_job*, const fo_plan*, const fo_launch*, fo_error
 bool fo_cuda_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_softmax_backward(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
-bool fo_cuda_tokens(const fo_token_job*, const fo_token_plan*, const fo_launch*, fo_error*);
-bool fo_cuda_token_gradient(const fo_token_job*, const fo_plan*, const fo_launch*, fo_error*);
-bool fo_cuda_tokens_fused(const fo_token_job*, const fo_plan*, const fo_launch*, fo_error*);
+typedef bool fo_token_launcher(const fo_token_job*, const fo_token_plan*, const fo_launch*,
+                               fo_error*);
+fo_token_launcher fo_cuda_tokens, fo_cuda_token_gradient, fo_cuda_tokens_fused,
+    fo_cuda_tokens_staged, fo_cuda_token_total;
 bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
 bool fo_cuda_rescale(const fo_rescale_job*, const fo_launch*, fo_error*);
 }

@@ -3,8 +3,9 @@
 
 namespace fo {
 
+// A fourth block a multiprocessor leaves too few registers, and takes 5% longer.
 template <class Lane>
-FO_KERNEL(FO_RESIDENT_BLOCKS(Lane::kAccess, 0))
+FO_KERNEL(FO_RESIDENT_BLOCKS(Lane::kAccess, 1))
 void gradient_kernel(FO_PARAMS(typename Lane::P) p) {
   using S = typename Lane::S;
   const auto& rules = p.rules;
@@ -56,12 +57,11 @@ void gradient_kernel(FO_PARAMS(typename Lane::P) p) {
 
 }  // namespace fo
 
-bool fo_cuda_token_gradient(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
-                            fo_error* error) {
+bool fo_cuda_token_gradient(const fo_token_job* job, const fo_token_plan* plan,
+                            const fo_launch* where, fo_error* error) {
   using namespace fo;
-  return with_lane(*job, *plan, [&](auto* kind) {
-    using Lane = std::remove_pointer_t<decltype(kind)>;
-    const auto p = make_token_params<typename Lane::Real>(*job, *plan, *where);
-    return launch<gradient_kernel<Lane>>(p, shape_of(*plan), *where, error);
+  return with_lane(*job, *plan, *where, [&](auto* lane, const auto& p) {
+    return launch<gradient_kernel<std::remove_pointer_t<decltype(lane)>>>(p, shape_of(plan->teams),
+                                                                          *where, error);
   });
 }

@@ -28,7 +28,7 @@ struct VectorLane {
   };
   using Real = float;
   using Stored = T;
-  using S = Strips<float, kUsual>;
+  using S = Strips<float, kUsual, sizeof(T) == 2>;
   using Token = typename S::Token;
   using State = typename S::State;
   using Map = typename S::Map;
@@ -296,22 +296,24 @@ FO_DEVICE typename Lane::Stored meet_target(const typename Lane::P& p, const Cur
 template <class Lane>
 constexpr Lane* kKind = nullptr;
 
-template <bool kUsual, class Start>
-bool with_vector_lane(fo_dtype dtype, Start start) {
-  if (dtype == FO_F16) return start(kKind<VectorLane<Half, kUsual>>);
-  if (dtype == FO_BF16) return start(kKind<VectorLane<BFloat, kUsual>>);
-  return start(kKind<VectorLane<float, kUsual>>);
-}
-
-// Calls start with a null pointer to the lane that a plan names.
+// Calls start(a null pointer to the lane that the plan names, the kernel's arguments).
 template <class Start>
-bool with_lane(const fo_token_job& job, const fo_plan& plan, Start start) {
+bool with_lane(const fo_token_job& job, const fo_token_plan& plan, const fo_launch& where,
+               Start start) {
+  if (job.slices.wide)
+    return start(kKind<SingleLane<double>>, make_token_params<double>(job, plan, where));
+  const auto p = make_token_params<float>(job, plan, where);
+  const auto vectors = [&](auto type) {
+    using T = decltype(type);
+    if (plan.teams.access == FO_VECTOR) return start(kKind<VectorLane<T, true>>, p);
+    return start(kKind<VectorLane<T, false>>, p);
+  };
   const fo_dtype dtype = job.slices.dtype[FO_LOGITS];
-  if (job.slices.wide) return start(kKind<SingleLane<double>>);
-  if (plan.access == FO_VECTOR) return with_vector_lane<true>(dtype, start);
-  if (plan.access == FO_SCALED) return with_vector_lane<false>(dtype, start);
-  if (plan.access == FO_SCALAR) return start(kKind<SingleLane<float, true>>);
-  return start(kKind<SingleLane<float>>);
+  if (plan.teams.access == FO_GENERAL) return start(kKind<SingleLane<float>>, p);
+  if (plan.teams.access == FO_SCALAR) return start(kKind<SingleLane<float, true>>, p);
+  return dtype == FO_F16    ? vectors(Half())
+         : dtype == FO_BF16 ? vectors(BFloat())
+                            : vectors(float());
 }
 
 }  // namespace fo

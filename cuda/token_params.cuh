@@ -37,17 +37,17 @@ struct Rules {
 template <class Real>
 struct TokenParams : Params<Real> {
   typename Rules<Real>::fo_rules rules;
-  bool across;   // a team's lanes lie as in the columns strategy
+  bool across;   // see fo_token_plan
   char* totals;  // a fo_token_total for each block of tokens
 };
 
 static_assert(sizeof(TokenParams<double>) <= 4096, "the limit on a kernel's arguments");
 
 template <class Real>
-TokenParams<Real> make_token_params(const fo_token_job& job, const fo_plan& plan,
+TokenParams<Real> make_token_params(const fo_token_job& job, const fo_token_plan& plan,
                                     const fo_launch& where) {
-  return {make_params<Real>(job.slices, plan, where), Rules<Real>::fo_make_rules(&job),
-          plan.strategy == FO_COLUMNS, nullptr};
+  return {make_params<Real>(job.slices, plan.teams, where), Rules<Real>::fo_make_rules(&job),
+          plan.across, static_cast<char*>(where.workspace) + plan.totals_offset};
 }
 
 // Found anew where it is needed, or each operand's pointer would hold registers all along.
@@ -100,6 +100,19 @@ FO_DEVICE void join_token_team(const TokenParams<Real>& p, const Seat& seat,
     const MaxSum<Real> joined = join(MaxSum<Real>{state.max, state.sum});
     state = {joined.max, joined.sum, 0, 0};
   }
+}
+
+template <class Real>
+using Total = Array<Real, 2>;
+
+// For a mean or a sum. `holders` spans the threads whose totals count, and all of them must call.
+template <class Real>
+FO_DEVICE void leave_total(const TokenParams<Real>& p, int64_t slot, const Team& holders,
+                           const typename Rules<Real>::fo_token_total& own) {
+  if (!p.rules.extras.total) return;
+  const Real loss = holders.all_reduce(own.loss, Add());
+  const Total<Real> total = {{loss, holders.all_reduce(own.weight, Add())}};
+  if (threadIdx.x == 0) store(p.totals + slot * sizeof total, total);
 }
 
 }  // namespace fo

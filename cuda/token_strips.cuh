@@ -10,13 +10,17 @@
 namespace fo {
 
 // With kUsual, the plan has ruled out all else, and a kernel needs fewer registers.
-template <class Real, bool kUsual>
+template <class Real, bool kUsual, bool kFrom16Bits = false>
 struct Strips : Rules<Real> {
   using R = Rules<Real>;
   using Token = typename R::fo_token;
   using State = typename R::fo_token_state;
   using Map = typename R::fo_token_map;
   using Options = typename R::fo_rules;
+
+  // A tanh from one exponential takes a third of the instructions, and leaves a score off by up to
+  // 2^-22 of the cap. Up to this cap, that is far below what 16-bit logits resolve.
+  static constexpr Real kLargestRoughCap = 64;
 
   // A positive scale keeps the logits' order, and -inf as it is.
   static FO_DEVICE bool is_usual(const Options& r, const Token& token) {
@@ -67,7 +71,15 @@ struct Strips : Rules<Real> {
   template <int kCount>
   static FO_DEVICE void score(const Options& r, const Token& token, const Real (&logits)[kCount],
                               Real (&scores)[kCount], Real (&slopes)[kCount]) {
-    if (!kUsual && r.softcap != 0) {
+    if (!kUsual && kFrom16Bits && r.softcap != 0 && r.softcap <= kLargestRoughCap) {
+      const Real rate = 2 * 1.4426950408889634F * token.scale * r.inverse_softcap;
+      FO_UNROLL for (int i = 0; i < kCount; ++i) {
+        const bool absent = logits[i] == -INFINITY;
+        const Real squashed = 1 - 2 * reciprocal(1 + exp2_approx(logits[i] * rate));
+        slopes[i] = absent ? 0 : 1 - squashed * squashed;
+        scores[i] = absent ? logits[i] : rounded_product(r.softcap, squashed);
+      }
+    } else if (!kUsual && r.softcap != 0) {
       FO_UNROLL for (int i = 0; i < kCount; ++i) {
         scores[i] = R::fo_capped_score(&r, token.scale, logits[i], &slopes[i]);
       }

@@ -66,12 +66,11 @@ void fused_kernel(FO_PARAMS(typename Lane::P) p) {
 
 }  // namespace fo
 
-bool fo_cuda_tokens_fused(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
-                          fo_error* error) {
+bool fo_cuda_tokens_fused(const fo_token_job* job, const fo_token_plan* plan,
+                          const fo_launch* where, fo_error* error) {
   using namespace fo;
-  return with_lane(*job, *plan, [&](auto* kind) {
-    using Lane = std::remove_pointer_t<decltype(kind)>;
-    const auto p = make_token_params<typename Lane::Real>(*job, *plan, *where);
-    return launch<fused_kernel<Lane>>(p, shape_of(*plan), *where, error);
+  return with_lane(*job, *plan, *where, [&](auto* lane, const auto& p) {
+    return launch<fused_kernel<std::remove_pointer_t<decltype(lane)>>>(p, shape_of(plan->teams),
+                                                                       *where, error);
   });
 }

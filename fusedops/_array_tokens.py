@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _C, _token_options, _token_shapes
 from ._arguments import Shape, check_shape, type_name
-from ._chunks import Chunks, padded
+from ._chunks import Chunks, aligned_part, padded
 from ._dlpack import Call, View, library_of
 from ._token_options import FINISH, FORWARD, PARTIAL, PARTIAL_FIELDS, Tokens, index_name, is_loss
 
@@ -178,6 +178,11 @@ def _multiply(
         if bias is not None:
             result += bias
         return
-    arrays = left, right, None if bias is None else bias.copy(), result, scratch
-    given: list[Any] = [None if each is None else call.view("", each).capsule for each in arrays]
-    _C.product(None, call.stream, *given, False, False)  # type: ignore[call-arg]
+    whole = aligned_part(result.shape[1])
+    for part in (slice(0, whole), slice(whole, None))[: 1 + (whole < result.shape[1])]:
+        own_bias = None if bias is None else bias[part].copy()
+        arrays = left, right[:, part], own_bias, result[:, part], scratch
+        given: list[Any] = [
+            None if each is None else call.view("", each).capsule for each in arrays
+        ]
+        _C.product(None, call.stream, *given, False, False)  # type: ignore[call-arg]

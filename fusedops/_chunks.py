@@ -9,6 +9,8 @@ from . import _arguments
 DEFAULT_WORKSPACE_BYTES = 1088 << 20
 _MOST_CUBLAS_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 _ROW_ALIGNMENT = 128  # bytes
+ALIGNED_CLASSES = 8
+_FEW_CLASSES = 64
 _PRODUCT_TILE = 256  # tokens: a chunk of whole tiles wastes none of a product's work
 
 
@@ -26,6 +28,11 @@ def _round_up(value: int, multiple: int) -> int:
 def padded(count: int, itemsize: int) -> int:
     """A row's stride: cuBLAS is several times slower on rows that are not aligned."""
     return _round_up(count, _ROW_ALIGNMENT // itemsize)
+
+
+def aligned_part(classes: int) -> int:
+    """The first classes, which cuBLAS can take at full speed. A handful are not worth splitting."""
+    return classes - classes % ALIGNED_CLASSES if classes > _FEW_CLASSES else classes
 
 
 class Chunks:

@@ -80,12 +80,11 @@ def _check(results, formula, operands, index, options, upstream_like, product_dt
     for name, got, rough, wanted in zip(names, ours, theirs, exact, strict=True):
         assert got.shape == wanted.shape, name
         eps = max(torch.finfo(got.dtype).eps, torch.finfo(dtype).eps)
-        # One rounding of 16 bits, or a few of 32, where PyTorch has been lucky.
-        least = (
-            (16 if dtype == torch.float64 else 4 if eps < 1e-4 else 0.5)
-            * eps
-            * wanted.norm().item()
+        # A few roundings, for where PyTorch has been lucky, as it may be on a few values.
+        roundings = (
+            16 if dtype == torch.float64 else 4 if eps < 1e-4 else 1 if got.numel() < 256 else 0
         )
+        least = roundings * eps * wanted.norm().item()
         allowed = max((2.5 if name == "weight" else 2) * distance(rough, wanted), least)
         assert distance(got, wanted) <= allowed, name
     return ours

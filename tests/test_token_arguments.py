@@ -138,7 +138,7 @@ def assert_like(xp, arrays, expected):
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_other_arrays(xp, reduction):
-    input, weight, bias = torch.randn(2, 5, 4), W, W[:, 0]
+    input, weight, bias = torch.randn(2, 5, 4), torch.randn(67, 4) / 2, torch.randn(67)
     index = torch.randint(5, (2, 5))
     target, logits = index.masked_fill(index == 2, -100), functional.linear(input, weight, bias)
     x, w, b, i, t, z = (
@@ -147,7 +147,7 @@ def test_other_arrays(xp, reduction):
     options = {"reduction": reduction, "label_smoothing": 0.1}
     expected = loss_of(logits.double(), target, bias.abs().double(), **options)
     options |= {"weight": abs(b), "check_targets": True}
-    linear = {"linear_bias": b, "max_workspace_bytes": 500}
+    linear = {"linear_bias": b, "max_workspace_bytes": 1500}
     losses = [fusedops.cross_entropy(z.swapaxes(1, 2), t.astype("int16"), **options)]
     losses += [
         fusedops.linear_cross_entropy(x, w, t, skip_ignored=skip, **options, **linear)

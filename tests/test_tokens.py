@@ -135,6 +135,22 @@ def test_no_target_reaches_out_of_bounds(kernel_device, dtype, classes):
         assert torch.autograd.grad(logprobs[index == 2].sum(), logits)[0].isfinite().all()
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize("classes", [2, 7, 21, 24, 128])
+@pytest.mark.parametrize("groups", [0, 256])
+def test_few_classes_are_staged(kernel_device, dtype, classes, groups):
+    for shape in [(301, classes), (2, classes, 264)]:
+        logits = random(shape, dtype, kernel_device)
+        target = targets(shape[:1] + shape[2:], classes, kernel_device, ignored=0.2)
+        with _plans.forced(groups=groups):
+            for options in LOSS_OPTIONS[:4]:
+                check_loss(logits, target, **loss_options(options, classes, kernel_device))
+                assert _plans.last()["strategy"] == "packed"
+            logits = logits.movedim(1, -1)
+            check_stats(confident(logits, target), target.clamp(min=0), entropy=True)
+
+
 def test_many_tokens_and_many_dims(device):
     check_loss(random((5000, 3), device=device), targets((5000,), 3, device, ignored=0.2))
     logits = random((2, 3, 2, 2, 2, 2, 2, 2), torch.bfloat16, device)

@@ -124,11 +124,11 @@ def test_fp32_follows_the_tf32_setting(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((150, 128_256), torch.bfloat16),
-        ((600, 50_257), torch.float16),
+        ((40, 128_256), torch.bfloat16),
+        ((140, 50_257), torch.float16),
         ((3, 2_000_003), torch.float32),
         ((1_000_001, 10), torch.float32),
-        ((20_000, 1000), torch.bfloat16),
+        ((40_000, 300), torch.bfloat16),
     ],
 )
 @pytest.mark.parametrize("margin", [None, 15])

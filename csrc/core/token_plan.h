@@ -1,4 +1,5 @@
-// How a job on logits is laid over a GPU: the rows and columns strategies, a token a team.
+// How a job on logits is laid over a GPU: rows or columns with a token a team, or packed with
+// `groups` tokens a block.
 #ifndef FUSEDOPS_CORE_TOKEN_PLAN_H
 #define FUSEDOPS_CORE_TOKEN_PLAN_H
 
@@ -14,6 +15,7 @@
 
 typedef struct {
   fo_plan teams;
+  bool across;  // neighbouring tokens are nearer in memory than neighbouring classes
   // For a mean or a sum, each block of tokens leaves a total in the workspace for a second launch.
   int64_t totals;
   size_t totals_offset;

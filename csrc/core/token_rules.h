@@ -347,15 +347,13 @@ FO_RULE fo_real fo_scale_term(fo_real gradient, fo_real logit) {
   return gradient == 0 || logit == -INFINITY ? 0 : gradient * logit;
 }
 
-// Writes the whole gradient of a logit that indices name, over the one that knew nothing of them.
-// `later` sums the upstream gradients of those after the first. Returns what the indices add to
-// the scale's gradient.
-FO_RULE fo_real fo_write_picked_gradient(const fo_rules* r, char* const* at, fo_token token,
-                                         const fo_token_map* map, int64_t index, fo_real logit,
-                                         fo_real later) {
-  fo_real slope;
+// The whole gradient of a logit that indices name. `later` sums the upstream gradients of those
+// after the first.
+FO_RULE fo_real fo_picked_gradient(const fo_rules* r, char* const* at, fo_token token,
+                                   const fo_token_map* map, int64_t index, fo_real logit,
+                                   fo_real later, fo_real* slope) {
   const bool is_target = index == token.target;
-  const fo_real distance = fo_score(r, token.scale, logit, &slope) - map->max;
+  const fo_real distance = fo_score(r, token.scale, logit, slope) - map->max;
   const fo_real term = fo_exp(distance);
   fo_real gradient = later + term * ((is_target ? map->flat_without_first : map->flat) +
                                      map->slope * fo_finite_distance(distance));
@@ -365,11 +363,20 @@ FO_RULE fo_real fo_write_picked_gradient(const fo_rules* r, char* const* at, fo_
     gradient += map->first * missed;
   }
   if (r->smooths) gradient -= map->share * fo_weight_of(r, at, index);
+  return gradient * *slope * token.scale;
+}
+
+// Writes it over the one that knew nothing of the indices. Returns what they add to the scale's.
+FO_RULE fo_real fo_write_picked_gradient(const fo_rules* r, char* const* at, fo_token token,
+                                         const fo_token_map* map, int64_t index, fo_real logit,
+                                         fo_real later) {
+  fo_real slope;
+  const fo_real gradient = fo_picked_gradient(r, at, token, map, index, logit, later, &slope);
   if (r->has[FO_GRADIENT]) {
     fo_write(at[FO_GRADIENT] + (index - r->first_class) * r->gradient_step, r->dtype[FO_GRADIENT],
-             gradient * slope * token.scale);
+             gradient);
   }
-  return fo_scale_term((later + (is_target ? map->first : 0)) * slope, logit);
+  return fo_scale_term((later + (index == token.target ? map->first : 0)) * slope, logit);
 }
 
 // The same for several indices, which the lanes share out. A class that is named twice is written

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from .._chunks import Chunks, padded
 from .._token_options import Tokens, is_loss
-from .products import Products, is_dense
+from .composed import working_dtype
+from .products import is_dense
+from .projection import Projection
 
 # A bf16 sum has 1.7 times the error of one rounding at 4 chunks, 2.1 at 8 and 5.2 at 64.
 _MOST_CHUNKS_SUMMED_IN_BF16 = 6
@@ -53,6 +55,7 @@ class ChunkLoop:
 
     def __init__(self, head: Head, tokens: Tokens, gradients: Sequence[Tensor | None]) -> None:
         self._head, self._gradients = head, gradients
+        self._differentiates = any([each is not None for each in gradients])
         self._token_dims = head.input.ndim - 1
         self._all = math.prod(head.input.shape[:-1])
         self.count = self._all if head.rows is None else len(head.rows)
@@ -76,6 +79,12 @@ class ChunkLoop:
             values = whole.index_copy_(-1, self._head.rows, values)
         return values.view((*values.shape[:-1], *self._head.input.shape[:-1]))
 
+    def _tokens_of(self, chunk: slice) -> Tokens:
+        index, _, scale = self._tokens[:3]
+        return self._tokens._replace(
+            indices=index[chunk], scale=None if scale is None else scale[chunk]
+        )
+
     def _plan(self, buffers: int) -> Chunks:
         head, of_input = self._head, self._gradients[0]
         classes, hidden = head.weight.shape
@@ -91,7 +100,7 @@ class ChunkLoop:
 
     def _buffer(self, rows: int, columns: int) -> Tensor:
         pitch = padded(columns, self._head.dtype.itemsize)
-        return self._head.input.new_empty((rows, pitch), dtype=self._head.dtype)[:, :columns]
+        return self._head.input.new_empty((rows, pitch), dtype=self._head.dtype)
 
     def _hidden(self, chunk: slice, staging: Tensor) -> Tensor:
         head, flat = self._head, self._flat_input
@@ -103,26 +112,25 @@ class ChunkLoop:
             )
         else:
             states = flat[chunk]
-        staged = staging[: len(states)]
+        staged = staging[: len(states), : states.shape[1]]
         if states.dtype != head.dtype or not is_dense(states):
             states = staged.copy_(states)
-        if is_loss(self._tokens.form) and head.rows is None and self._gradients[1] is not None:
-            # An ignored token's zero gradient, times a NaN here, would spoil the weight's.
+        if is_loss(self._tokens.form) and head.rows is None and self._differentiates:
+            # An ignored token's zero gradient, times a NaN here, would spoil a product.
             counted = self._tokens.indices[chunk, None] != self._tokens.ignore_index
             states = torch.where(counted, states, staged.new_zeros(()), out=staged)
         return states
 
     def _write_input_gradient(
-        self, chunk: slice, gradient: Tensor, weight: Tensor, multiply: Products
+        self, chunk: slice, gradient: Tensor, projection: Projection, whole: Tensor
     ) -> None:
-        head, whole = self._head, self._gradients[0]
-        assert whole is not None
-        whole, dtype = whole.view(self._all, weight.shape[1]), product_dtype(whole.dtype, head)
+        head = self._head
+        whole, dtype = whole.view(self._all, whole.shape[-1]), product_dtype(whole.dtype, head)
         if head.rows is None and whole.dtype == dtype:
-            multiply(gradient, weight, whole[chunk])
+            projection.to_hidden(gradient, whole[chunk])
             return
         part = whole.new_empty((len(gradient), whole.shape[1]), dtype=dtype)
-        multiply(gradient, weight, part)
+        projection.to_hidden(gradient, part)
         whole[chunk if head.rows is None else head.rows[chunk]] = part.to(whole.dtype)
 
     def _weight_sum(self, chunks: Chunks) -> Tensor | None:
@@ -132,48 +140,45 @@ class ChunkLoop:
         dtype = product_dtype(wanted.dtype, self._head)
         most = {torch.bfloat16: _MOST_CHUNKS_SUMMED_IN_BF16, torch.float16: 1}.get(dtype, math.inf)
         dtype = torch.float32 if chunks.count > most else dtype
-        total = wanted if dtype == wanted.dtype else torch.empty_like(wanted, dtype=dtype)
-        return total if chunks.count else total.zero_()
+        return wanted if dtype == wanted.dtype else torch.empty_like(wanted, dtype=dtype)
 
     def run(self, kernel: Callable[[slice, Tokens, Tensor, Tensor | None], None]) -> None:
         """kernel(chunk, its tokens, its logits, where their gradient goes if one is needed)"""
         head, (of_input, of_weight, of_bias) = self._head, self._gradients
-        differentiates = any([each is not None for each in self._gradients])
+        classes, width = head.weight.shape
         # With several indices, the kernel reads some logits after their gradients are written.
-        apart = differentiates and self.picks > 1
+        apart = self._differentiates and self.picks > 1
         chunks = self._plan(1 + apart)
-        weight = head.weight.to(head.dtype)
-        weight = weight if is_dense(weight) else weight.contiguous()
-        # A copy is aligned, as cuBLAS wants it.
-        bias = None if head.bias is None else head.bias.to(head.dtype, copy=True).contiguous()
-        multiply = Products(head.input, chunks.cublas_bytes)
-        buffers = [self._buffer(chunks.size, len(weight)) for _ in range(1 + apart)]
-        staging = self._buffer(chunks.size, weight.shape[1])
-        weight_sum = self._weight_sum(chunks)
-        bias_sum = None
+        for each in (
+            self._gradients if chunks.count == 0 else [None if head.rows is None else of_input]
+        ):
+            if each is not None:
+                each.zero_()
+        if chunks.count == 0:
+            return
+        weight_sum, bias_sum = self._weight_sum(chunks), None
         if of_bias is not None:
-            bias_sum = torch.zeros_like(
-                of_bias, dtype=torch.promote_types(of_bias.dtype, torch.float32)
-            )
-        if of_input is not None and head.rows is not None:
-            of_input.zero_()
+            bias_sum = torch.zeros_like(of_bias, dtype=working_dtype(of_bias.dtype))
+        bias = None if head.bias is None else head.bias.to(head.dtype)
+        projection = Projection(head.weight.to(head.dtype), bias, weight_sum, chunks.cublas_bytes)
+        staging = self._buffer(chunks.size, width)
+        buffers = [self._buffer(chunks.size, classes) for _ in range(1 + apart)]
+        if apart:
+            buffers[1][:, classes:] = 0
 
-        index, _, scale = self._tokens[:3]
         for chunk in chunks:
             hidden = self._hidden(chunk, staging)
             logits, gradient = buffers[0][: len(hidden)], buffers[-1][: len(hidden)]
-            multiply(hidden, weight.T, logits, bias)
-            tokens = self._tokens._replace(
-                indices=index[chunk], scale=None if scale is None else scale[chunk]
-            )
-            kernel(chunk, tokens, logits, gradient if differentiates else None)
+            projection.forward(hidden, logits)
+            written = gradient[:, :classes] if self._differentiates else None
+            kernel(chunk, self._tokens_of(chunk), logits[:, :classes], written)
             if of_input is not None:
-                self._write_input_gradient(chunk, gradient, weight, multiply)
-            if weight_sum is not None:
-                multiply(gradient.T, hidden, weight_sum, accumulates=chunk.start > 0)
+                self._write_input_gradient(chunk, gradient, projection, of_input)
+            projection.to_weight(gradient, hidden, accumulates=chunk.start > 0)
             if bias_sum is not None:
-                bias_sum += gradient.sum(0, dtype=bias_sum.dtype)
+                bias_sum += gradient[:, :classes].sum(0, dtype=bias_sum.dtype)
             del hidden  # or two chunks' gathered rows are held at once
+        projection.complete_weight_sum()
         for whole, total in ((of_weight, weight_sum), (of_bias, bias_sum)):
             if whole is not None and total is not None and total is not whole:
                 whole.copy_(total)

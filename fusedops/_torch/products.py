@@ -6,9 +6,11 @@ from torch import Tensor
 from .. import _C, _plans
 
 _WIDENED_AT_ONCE = 1 << 22  # elements
+# cuBLAS may add a whole vocabulary's terms one by one, and then has 8 times the error.
+_DEEPEST_FP32_SUM = 4096
 
 
-def _is_on_gpu(tensor: Tensor) -> bool:
+def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda or _plans.is_emulating()
 
 
@@ -34,9 +36,7 @@ def _multiply_on_cpu(
 
 class Products:
     def __init__(self, like: Tensor, cublas_bytes: int) -> None:
-        self._scratch = (
-            like.new_empty(cublas_bytes, dtype=torch.uint8) if _is_on_gpu(like) else None
-        )
+        self._scratch = like.new_empty(cublas_bytes, dtype=torch.uint8) if is_on_gpu(like) else None
         self._tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def __call__(
@@ -54,16 +54,21 @@ class Products:
         elif self._scratch is None:
             _multiply_on_cpu(left, right, bias, result, accumulates)
         else:
-            _C.product(
-                None, None, left, right, bias, result, self._scratch, accumulates, self._tf32
-            )
+            exact = left.dtype == torch.float32 and not self._tf32
+            depth = _DEEPEST_FP32_SUM if exact else len(right)
+            for start in range(0, len(right), depth):
+                operands = left[:, start : start + depth], right[start : start + depth]
+                _C.product(
+                    None, None, *operands, bias, result, self._scratch, accumulates, self._tf32
+                )
+                bias, accumulates = None, True
 
 
 def rescaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In place if the gradient, which is contiguous, already has the dtype."""
     if gradient.dtype != dtype:
         return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
-    if _is_on_gpu(gradient):
+    if is_on_gpu(gradient):
         wide = torch.float64 if dtype == torch.float64 else torch.float32
         _C.rescale(None, None, gradient.view(-1), factor.to(wide))
     elif factor != 1:

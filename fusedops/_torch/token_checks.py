@@ -15,8 +15,7 @@ from .token_operators import checked_target
 
 
 def is_autocasting(like: Tensor) -> bool:
-    kind = like.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return not like.is_meta and torch.is_autocast_enabled(like.device.type)
 
 
 def result_dtype(logits: torch.dtype, like: Tensor, form: int, dtype: Any, out: Any) -> torch.dtype:
@@ -86,7 +85,10 @@ def checked(
         weight = _floats("weight", weight, working)
     if scale is not None:
         scale = _floats("scale", tensors.beside("scale", scale, first), working)
-        scale = scale.reshape(_token_shapes.scale_shape(scale.shape, shape)).expand(shape)
+        # In the arithmetic's dtype first, so that its gradient is summed in that.
+        scale = (
+            scale.to(working).reshape(_token_shapes.scale_shape(scale.shape, shape)).expand(shape)
+        )
     if check_targets and not is_soft:
         index = checked_target(index, logits[dim], tokens.ignore_index)
     return Tokens(index, weight, scale, *tokens[3:])
