@@ -1,7 +1,11 @@
 """Fused log-sum-exp operators for PyTorch, NumPy, CuPy and other DLPack arrays."""
 
+import importlib
+from types import ModuleType
+
 from ._merge import merge_attention
 from ._slices import log_softmax, logsumexp, softmax
+from ._switch import disable, enable, enabled
 from ._token_options import TokenStats
 from ._tokens import cross_entropy, linear_cross_entropy, linear_token_logprobs, token_logprobs
 
@@ -9,6 +13,9 @@ __version__ = "0.1.0"
 __all__ = [
     "TokenStats",
     "cross_entropy",
+    "disable",
+    "enable",
+    "enabled",
     "linear_cross_entropy",
     "linear_token_logprobs",
     "log_softmax",
@@ -17,3 +24,10 @@ __all__ = [
     "softmax",
     "token_logprobs",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These import PyTorch, so they wait until they are asked for.
+    if name in ("distributed", "nn", "transformers"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

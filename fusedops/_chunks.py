@@ -6,7 +6,7 @@ from typing import Any
 from . import _arguments
 
 # A little over 1 GiB, so that 1 GiB of logits fits with its hidden states and cuBLAS's share.
-DEFAULT_WORKSPACE_BYTES = 1088 << 20
+DEFAULT_WORKSPACE_BYTES = 1112 << 20
 _MOST_CUBLAS_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 _ROW_ALIGNMENT = 128  # bytes
 ALIGNED_CLASSES = 8

@@ -1,5 +1,6 @@
 """The examples and `python -m fusedops`, from the checkout and from each way of installing."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -32,6 +33,31 @@ def test_example(real_device, example):
     printed = run(sys.executable, script, cwd=ROOT, PYTHONPATH=str(ROOT), **visible(real_device))
     print(printed)
     assert "relative difference" in printed and ("the CPU" in printed) == (real_device == "cpu")
+
+
+def test_finetuning_a_pretrained_model():
+    transformers = pytest.importorskip("transformers")
+    try:
+        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("needs distilgpt2 from the Hugging Face Hub")
+    printed = run(sys.executable, "examples/finetune.py", "4", cwd=ROOT, PYTHONPATH=str(ROOT))
+    assert "relative difference" in printed
+
+
+def test_notebook(monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
+    nbclient.execute(notebook, timeout=300)
+    assert "image/png" in notebook.cells[-1].outputs[-1].data
+
+
+@pytest.mark.gpu
+def test_notebook_cells_on_a_gpu():
+    cells = json.loads((ROOT / "examples/tour.ipynb").read_text())["cells"]
+    program = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert run(sys.executable, "-c", program, cwd=ROOT, MPLBACKEND="agg").count("difference") == 5
 
 
 def test_main(real_device):

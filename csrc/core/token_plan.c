@@ -7,7 +7,7 @@ enum {
   // Below this many bytes, one thread takes a row and L1 gathers its reads.
   SHORTEST_SHARED_ROW = 96,
   // A thread's set-up costs about as much as two tiles, and with a result to write, four.
-  GRADIENT_TILES = 4,
+  GRADIENT_TILES = 3,
   FORWARD_TILES = 16,
   STATE_VALUES = 4,  // in fo_token_state
   // Longer tokens would leave too few threads room in shared memory.

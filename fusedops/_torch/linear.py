@@ -31,6 +31,11 @@ def _product_dtype(operands: dict[str, Tensor]) -> torch.dtype:
     return dtype_of(input)
 
 
+def _is_exporting() -> bool:
+    # In PyTorch 2.11, is_exporting() is also true under torch.compile.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def _counted_rows(tokens: Tokens) -> Tensor | None:
     """None where the count can't be waited for: the result is the same with every row."""
     target: Tensor = tokens.indices
@@ -92,7 +97,7 @@ def from_head(
 
     def run(tokens: Tokens, dtype: torch.dtype) -> Any:
         # An exported program may never run backward.
-        forms = is_reduced(tokens.form) and not torch.compiler.is_exporting()
+        forms = is_reduced(tokens.form) and not _is_exporting()
         head = input, linear_weight, bias, rows, product_dtype, limit
         return operator(*head, *tokens, dtype, any(needs), *[forms and need for need in needs[:3]])
 

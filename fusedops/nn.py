@@ -1,0 +1,132 @@
+"""Modules. Where PyTorch has the same one, the constructor and the state_dict match."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _slices, _token_options, _tokens
+
+__all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LogSoftmax", "LogSumExp", "Softmax"]
+
+
+class LogSumExp(torch.nn.Module):
+    def __init__(self, dim: int | tuple[int, ...], keepdim: bool = False) -> None:
+        super().__init__()
+        self.dim, self.keepdim = dim, keepdim
+
+    def forward(self, input: Tensor, **options: Any) -> Tensor:
+        """`options` are the keywords of `fusedops.logsumexp`."""
+        return _slices.logsumexp(input, self.dim, self.keepdim, **options)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, keepdim={self.keepdim}"
+
+
+def _softmax_dim(dim: int | None, input: Tensor) -> int:
+    if dim is not None:
+        return dim
+    warnings.warn("dim is None, so PyTorch's deprecated rule picks one: give a dim", stacklevel=5)
+    return 0 if input.ndim in (0, 1, 3) else 1
+
+
+class Softmax(torch.nn.Softmax):
+    def forward(self, input: Tensor, **options: Any) -> Tensor:
+        """`options` are the keywords of `fusedops.softmax`."""
+        return _slices.softmax(input, _softmax_dim(self.dim, input), **options)
+
+
+class LogSoftmax(torch.nn.LogSoftmax):
+    def forward(self, input: Tensor, **options: Any) -> Tensor:
+        """`options` are the keywords of `fusedops.log_softmax`."""
+        return _slices.log_softmax(input, _softmax_dim(self.dim, input), **options)
+
+
+def _options_of(module: torch.nn.Module, *more: str) -> dict[str, Any]:
+    names = "weight", "ignore_index", "reduction", "label_smoothing", "scale", "softcap", "z_loss"
+    return {name: getattr(module, name) for name in (*names, "check_targets", *more)}
+
+
+def _check(module: torch.nn.Module) -> None:
+    """Reports a bad option where it was given, and not at the first call."""
+    options = _options_of(module)
+    del options["check_targets"]
+    _token_options.for_loss(None, **options)
+
+
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
+    """The keyword-only arguments are those of `fusedops.cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        check_targets: bool = False,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.scale, self.softcap, self.z_loss = scale, softcap, z_loss
+        self.check_targets = check_targets
+        _check(self)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return _tokens.cross_entropy(input, target, **_options_of(self))
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """A head, `linear`, and its loss. `dtype` is the head's; the rest are as in the function."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: object = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        check_targets: bool = False,
+        skip_ignored: bool = False,
+        max_workspace_bytes: int | None = None,
+    ) -> None:
+        super().__init__()
+        if weight is not None and weight.shape != (num_classes,):
+            raise RuntimeError(f"weight has shape {list(weight.shape)}: expected [{num_classes}]")
+        self.register_buffer("weight", weight)
+        self.num_classes, self.out_features = num_classes, tuple(out_features)
+        self.reduction, self.ignore_index = reduction, ignore_index
+        self.label_smoothing, self.options = label_smoothing, options
+        self.scale, self.softcap, self.z_loss = scale, softcap, z_loss
+        self.check_targets, self.skip_ignored = check_targets, skip_ignored
+        self.max_workspace_bytes = max_workspace_bytes
+        _check(self)
+        outputs = num_classes * math.prod(out_features)
+        self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        head: list[Any] = [self.linear.weight, self.linear.bias]
+        if self.out_features:
+            shape = self.num_classes, *self.out_features
+            head = [None if each is None else each.unflatten(0, shape) for each in head]
+        options = _options_of(self, "skip_ignored", "max_workspace_bytes")
+        return _tokens.linear_cross_entropy(input, head[0], target, linear_bias=head[1], **options)
+
+    def extra_repr(self) -> str:
+        return f"num_classes={self.num_classes}, reduction={self.reduction!r}"
