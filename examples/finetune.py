@@ -55,9 +55,8 @@ def main() -> None:
     for step, (theirs, ours) in enumerate(curves):
         print(f"{step:4}  {theirs:9.5f}  {ours:7.5f}")
     error = max(abs(ours / theirs - 1) for theirs, ours in curves)
-    print(
-        f"on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}: relative difference {error:.1e}"
-    )
+    card = torch.cuda.get_device_name() if ON_GPU else "the CPU"
+    print(f"on {card}: relative difference {error:.1e}")
     if not error <= TOLERANCE:
         raise SystemExit(f"the losses differ by more than {TOLERANCE}")
 

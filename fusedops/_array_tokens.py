@@ -8,7 +8,16 @@ from . import _C, _token_options, _token_shapes
 from ._arguments import Shape, check_shape, type_name
 from ._chunks import Chunks, aligned_part, padded
 from ._dlpack import Call, View, library_of
-from ._token_options import FINISH, FORWARD, PARTIAL, PARTIAL_FIELDS, Tokens, index_name, is_loss
+from ._token_options import (
+    FINISH,
+    FORWARD,
+    KERNEL_FIELDS,
+    PARTIAL,
+    PARTIAL_FIELDS,
+    Tokens,
+    index_name,
+    is_loss,
+)
 
 
 class _TokenCall:
@@ -55,7 +64,15 @@ class _TokenCall:
     def run(self, step: int, input: View, dim: int, tokens: Tokens, *written: object) -> None:
         call = self._call
         arrays = [None if each is None else call.view("", each).capsule for each in tokens[:3]]
-        given: list[Any] = [input.capsule, dim, *arrays, *tokens[3:], step, 0, self._classes]
+        given: list[Any] = [
+            input.capsule,
+            dim,
+            *arrays,
+            *tokens[3:KERNEL_FIELDS],
+            step,
+            0,
+            self._classes,
+        ]
         given += [*written, *[None] * (7 - len(written))]
         _C.tokens(call.allocator, call.stream, *given)
 

@@ -28,7 +28,7 @@ class TokenStats(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """All that a pass takes beside the logits, in the order of `_C.tokens`."""
+    """All that a pass takes beside the logits. Up to `z_loss`, in the order of `_C.tokens`."""
 
     indices: Any
     weight: Any
@@ -39,6 +39,19 @@ class Tokens(NamedTuple):
     ignore_index: int
     smoothing: float
     z_loss: float
+    # For a vocabulary that is sharded over the process group of this name.
+    group: str | None = None
+    vocab_start: int = 0
+    check_targets: bool = False
+
+
+KERNEL_FIELDS = Tokens._fields.index("group")
+EQUAL_SHARDS = -1  # as vocab_start
+
+
+def across(local: Tokens, group: str, vocab_start: int, check_targets: bool) -> Tokens:
+    fields: list[Any] = [*local[:KERNEL_FIELDS], group, vocab_start, check_targets]
+    return Tokens(*fields)
 
 
 def is_loss(form: int) -> bool:

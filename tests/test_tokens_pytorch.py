@@ -184,6 +184,7 @@ def test_opcheck(real_device, form):
         (ops.tokens, ops.tokens_backward, (logits, 1), (), (True,)),
         (ops.linear_tokens, ops.linear_tokens_backward, linear, [form == 1] * 3, [True] * 3),
     ]:
+        tokens = (*tokens[:9], None, 0, False)
         arguments = (*first, *tokens, input.dtype, True, *forms)
         torch.library.opcheck(forward, arguments)
         results = forward(*arguments)

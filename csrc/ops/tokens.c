@@ -114,9 +114,11 @@ static bool place_weight(const fo_token_call* call, frame* f, fo_token_job* job,
   const fo_tensor* weight = call->operands[FO_CLASS_WEIGHT];
   if (!fo_check_shape(weight, &call->options.classes, 1, error)) return false;
   job->extras.weight_step = weight->strides[0];
-  if (call->options.pass == FO_TOKENS_FINISH || !weight->data) return true;
-  f->dims[f->token_dims].stride[FO_CLASS_WEIGHT] = weight->strides[0];
+  if (!weight->data) return true;
   job->slices.data[FO_CLASS_WEIGHT] += call->options.first_class * weight->strides[0];
+  if (call->options.pass != FO_TOKENS_FINISH) {
+    f->dims[f->token_dims].stride[FO_CLASS_WEIGHT] = weight->strides[0];
+  }
   return true;
 }
 

@@ -9,13 +9,25 @@ from torch import Tensor
 
 from .._token_options import EACH_LOSS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens, is_loss
 from . import composed
+from .collectives import gathered, shared, summed
+from .vocabulary import first_class
+
+
+def _shared(replicated: Tensor, tokens: Tokens) -> Any:
+    return replicated if tokens.group is None else shared(replicated, tokens.group)
+
+
+def _sum_of_shards(local: Tensor, tokens: Tokens) -> Any:
+    return local if tokens.group is None else summed(local, tokens.group)
 
 
 def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
     if tokens.scale is None and tokens.scale_number == 1 and not tokens.softcap:
         return logits
     absent = logits == -math.inf
-    scale = tokens.scale_number if tokens.scale is None else tokens.scale[..., None]
+    scale = (
+        tokens.scale_number if tokens.scale is None else _shared(tokens.scale, tokens)[..., None]
+    )
     scores = torch.where(absent, 0, logits) * scale
     if tokens.softcap:
         scores = tokens.softcap * torch.tanh(scores / tokens.softcap)
@@ -26,13 +38,25 @@ def _lse(scores: Tensor) -> Tensor:
     return composed.logsumexp(scores, None, 1, None, None, [-1], False, scores.dtype, False)[0]
 
 
-def _picked(logprobs: Tensor, index: Tensor) -> Tensor:
-    """`index` is (..., K). One out of range raises on the CPU, and gives NaN elsewhere."""
-    classes, index = logprobs.shape[-1], index.long()
-    if index.is_cpu:
-        index.new_empty(classes).index_select(0, index.flatten())
-    valid = (index >= 0) & (index < classes)
-    return logprobs.gather(-1, torch.where(valid, index, 0)) * torch.where(valid, 1, math.nan)
+def _logprobs_and_lse(scores: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    if tokens.group is None:
+        return scores.log_softmax(-1), _lse(scores)
+    top = gathered(_lse(scores.detach()), tokens.group).amax(0)
+    shifted = scores - top[..., None]
+    log_sum = summed(shifted.exp().sum(-1), tokens.group).log()
+    return shifted - shared(log_sum, tokens.group)[..., None], top + log_sum
+
+
+def _picked(logprobs: Tensor, index: Tensor, tokens: Tokens) -> Tensor:
+    """`index` is (..., K). One out of range gives NaN, or on the CPU of one rank raises."""
+    width = logprobs.shape[-1]
+    index = index.long() - first_class(tokens, width)
+    if index.is_cpu and tokens.group is None:
+        index.new_empty(width).index_select(0, index.flatten())
+    here = (index >= 0) & (index < width)
+    padded = torch.nn.functional.pad(logprobs, (0, 1))
+    picked: Tensor = _sum_of_shards(padded.gather(-1, torch.where(here, index, width)), tokens)
+    return picked * torch.where(_sum_of_shards(here.int(), tokens) > 0, 1, math.nan)
 
 
 def divisor_of(tokens: Tokens, dtype: torch.dtype) -> Tensor:
@@ -49,23 +73,27 @@ def reduced(losses: Tensor, tokens: Tokens) -> Tensor:
     if tokens.form == EACH_LOSS:
         return losses
     total = losses.sum()
-    if tokens.form != MEAN_LOSS:
-        return total
-    # NaN where no token counts, but with gradients of zero.
-    divisor = divisor_of(tokens, losses.dtype)
+    return mean_of(total, divisor_of(tokens, losses.dtype)) if tokens.form == MEAN_LOSS else total
+
+
+def mean_of(total: Tensor, divisor: Tensor) -> Tensor:
+    """NaN where no token counts, but with gradients of zero."""
     return total / torch.where(divisor == 0, 1, divisor) + torch.where(divisor == 0, math.nan, 0)
 
 
 def _loss(logits: Tensor, tokens: Tokens) -> Tensor:
-    counted = tokens.indices != tokens.ignore_index
+    counted, width = tokens.indices != tokens.ignore_index, logits.shape[-1]
     scores = _scores(torch.where(counted[..., None], logits, 0), tokens)
-    weighted = scores.log_softmax(-1) * (1 if tokens.weight is None else tokens.weight)
+    weighted, lse = _logprobs_and_lse(scores, tokens)
+    if tokens.weight is not None:
+        weighted = weighted * tokens.weight[first_class(tokens, width) :][:width]
     target = torch.where(counted, tokens.indices, 0)
-    losses = (tokens.smoothing - 1) * _picked(weighted, target[..., None])[..., 0]
+    losses = (tokens.smoothing - 1) * _picked(weighted, target[..., None], tokens)[..., 0]
     if tokens.smoothing:
-        losses = losses - tokens.smoothing * weighted.mean(-1)
+        classes = _sum_of_shards(target.new_full((), width), tokens)
+        losses = losses - tokens.smoothing * _sum_of_shards(weighted.sum(-1), tokens) / classes
     if tokens.z_loss:
-        losses = losses + tokens.z_loss * _lse(scores) ** 2
+        losses = losses + tokens.z_loss * lse**2
     return reduced(torch.where(counted, losses, 0), tokens)
 
 
@@ -73,13 +101,13 @@ def results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> tup
     logits = logits.movedim(dim, -1).to(composed.working_dtype(dtype, logits))
     if is_loss(tokens.form):
         return _loss(logits, tokens).to(dtype), None, None
-    scores = _scores(logits, tokens)
-    logprobs, index = scores.log_softmax(-1), tokens.indices
-    picked = _picked(logprobs, index if index.ndim == logits.ndim else index[..., None])
+    (logprobs, lse), index = _logprobs_and_lse(_scores(logits, tokens), tokens), tokens.indices
+    picked = _picked(logprobs, index if index.ndim == logits.ndim else index[..., None], tokens)
     entropy = None
     if tokens.form == LOGPROBS_AND_ENTROPY:
-        entropy = -(logprobs.exp() * torch.where(logprobs == -math.inf, 0, logprobs)).sum(-1)
-    return picked.reshape(index.shape), _lse(scores), entropy
+        terms = logprobs.exp() * torch.where(logprobs == -math.inf, 0, logprobs)
+        entropy = -_sum_of_shards(terms.sum(-1), tokens)
+    return picked.reshape(index.shape), lse, entropy
 
 
 def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Tensor:
@@ -105,7 +133,9 @@ def logits_of(
     if is_loss(tokens.form) and tokens.indices.shape == input.shape[:-1]:
         input = torch.where((tokens.indices != tokens.ignore_index)[..., None], input, 0)
     bias = None if bias is None else bias.to(dtype)
-    return torch.nn.functional.linear(input.to(dtype), linear_weight.to(dtype), bias)
+    return torch.nn.functional.linear(
+        _shared(input, tokens).to(dtype), linear_weight.to(dtype), bias
+    )
 
 
 def pulled_back(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _C, _token_shapes
 from .._arguments import check_shape
-from .._token_options import Tokens, is_loss, is_reduced
+from .._token_options import EQUAL_SHARDS, Tokens, is_loss, is_reduced
 from . import composed_tokens, tensors, token_checks
 from .hooks import KERNEL_DTYPES
 from .linear_operators import forward
@@ -81,11 +81,20 @@ def from_head(
     _token_shapes.check_head(input.shape, linear_weight.shape, None if bias is None else bias.shape)
     dtype = token_checks.result_dtype(product_dtype, input, tokens.form, dtype, out)
     shape = (*input.shape[:-1], linear_weight.shape[0])
-    tokens = token_checks.checked(tokens, input, shape, len(shape) - 1, dtype, check_targets)
+    is_split = tensors.is_dtensor(*operands.values(), *tokens[:3])
+    tokens = token_checks.checked(
+        tokens, input, shape, len(shape) - 1, dtype, check_targets and not is_split
+    )
     if tokens.indices.is_floating_point():
         logits = torch.nn.functional.linear(input, linear_weight, bias)
         loss = composed_tokens.soft_loss(logits, -1, tokens, dtype)
         return token_checks.delivered([loss], tokens.form, out)
+
+    if is_split:
+        given = (input, linear_weight, bias, limit), tokens, dtype, check_targets, skip_ignored
+        return token_checks.delivered(
+            tensors.on_dtensors().from_head(from_head, *given), tokens.form, out
+        )
 
     has_kernel = dtype in KERNEL_DTYPES and tensors.has_kernel(list(operands.values()))
     operator = forward if has_kernel else forward.composed
@@ -98,6 +107,8 @@ def from_head(
     def run(tokens: Tokens, dtype: torch.dtype) -> Any:
         # An exported program may never run backward.
         forms = is_reduced(tokens.form) and not _is_exporting()
+        # To form gradients, ranks exchange each chunk's states, so they must cut the same chunks.
+        forms = forms and (tokens.group is None or tokens.vocab_start == EQUAL_SHARDS)
         head = input, linear_weight, bias, rows, product_dtype, limit
         return operator(*head, *tokens, dtype, any(needs), *[forms and need for need in needs[:3]])
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _C
 from .._token_options import (
-    FINISH,
+    EACH_LOSS,
     FUSED,
     GRADIENT,
     MEAN_LOSS,
@@ -26,6 +26,7 @@ from . import token_passes as passes
 from .linear_passes import ChunkLoop, Head
 from .operator import Operator
 from .products import rescaled
+from .vocabulary import Vocabulary
 
 _HEAD_SCHEMA = (
     "Tensor input, Tensor linear_weight, Tensor? bias, Tensor? rows, ScalarType product_dtype, "
@@ -77,22 +78,48 @@ def _forming_upstream(head: Head, tokens: Tokens, unit: Tensor) -> tuple[Any, An
     return gain, None
 
 
+def _summed_in_fp32(gradients: Sequence[Tensor | None], tokens: Tokens) -> list[Tensor | None]:
+    """The same, but for a 16-bit input gradient that ranks add up: it is rounded after that."""
+    of_input, *others = gradients
+    if of_input is not None and tokens.group is not None and of_input.itemsize == 2:
+        of_input = torch.empty_like(of_input, dtype=torch.float32)
+    return [of_input, *others]
+
+
+def _complete_input_gradient(whole: Tensor | None, own: Tensor | None, tokens: Tokens) -> None:
+    passes.sum_over_shards(own, tokens)
+    if whole is not None and own is not None and own is not whole:
+        whole.copy_(own)
+
+
 def _launch(*args: Any) -> None:
     head, tokens, (dtype, *_, outputs) = _split(args)
     *formed, unit = outputs[5:]
-    loop, classes = ChunkLoop(head, tokens, formed), len(head.weight)
+    gradients = _summed_in_fp32(formed, tokens)
+    loop, vocabulary = ChunkLoop(head, tokens, gradients), Vocabulary(tokens, len(head.weight))
     partial = head.input.new_empty(
         (PARTIAL_FIELDS + loop.picks, loop.count), dtype=passes.stats_dtype(dtype, head.input)
     )
     upstream, divisor = (None, None) if unit is None else _forming_upstream(head, tokens, unit)
+    if unit is not None and vocabulary.checks_on_host(partial):
+        vocabulary.exchange(partial[:, :0], tokens.indices)  # uneven shards would cut unlike chunks
 
     def kernel(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
         results = upstream, None, None, partial[:, chunk], divisor
-        step = PARTIAL if gradient is None else FUSED
-        passes.run(step, logits, 1, tokens, classes, results, gradient)
+        if gradient is not None and tokens.group is None:
+            passes.run(FUSED, logits, 1, tokens, vocabulary, results, gradient)
+            return
+        passes.run(PARTIAL, logits, 1, tokens, vocabulary, results)
+        if gradient is not None:
+            each = tokens._replace(form=EACH_LOSS)
+            merged = passes.allocate_results(logits, logits.shape[:1], each, partial.dtype, True)
+            passes.finish(partial[:, chunk], each, vocabulary, merged)
+            results = upstream, None, None, merged[3], divisor
+            passes.run(GRADIENT, logits, 1, tokens, vocabulary, results, gradient)
 
     loop.run(kernel)
-    passes.run(FINISH, loop.spread(partial)[None], 0, tokens, classes, outputs[:5])
+    _complete_input_gradient(formed[0], gradients[0], tokens)
+    passes.finish(loop.spread(partial), tokens, vocabulary, outputs[:5])
 
 
 def _composed_results(head: Head, tokens: Tokens, dtype: torch.dtype) -> tuple[Any, Any, Any]:
@@ -162,7 +189,9 @@ def _launch_gradient(*args: Any) -> None:
     if stats is None:  # a graph that was traced with no gradient in mind
         dtype = passes.upstream_dtype(upstream)
         stats, divisor = forward.run(*head, *tokens, dtype, True, False, False, False)[3:5]
-    loop, is_shared = ChunkLoop(head, tokens, gradients), is_reduced(tokens.form)
+    own_gradients = _summed_in_fp32(gradients, tokens)
+    loop, is_shared = ChunkLoop(head, tokens, own_gradients), is_reduced(tokens.form)
+    vocabulary = Vocabulary(tokens, len(head.weight))
     stats = loop.flat(stats, leading=1).contiguous()
     if not is_shared:
         upstream = [loop.flat(each) for each in upstream]
@@ -172,9 +201,11 @@ def _launch_gradient(*args: Any) -> None:
         own = [each if each is None or is_shared else each[chunk] for each in upstream]
         results = *own, stats[:, chunk], divisor
         part = None if sums is None else sums[chunk]
-        passes.run(GRADIENT, logits, 1, tokens, len(head.weight), results, gradient, part)
+        passes.run(GRADIENT, logits, 1, tokens, vocabulary, results, gradient, part)
 
     loop.run(kernel)
+    _complete_input_gradient(gradients[0], own_gradients[0], tokens)
+    passes.sum_over_shards(sums, tokens)
     if sums is not None:
         of_scale.copy_(loop.spread(sums))
 

@@ -24,6 +24,8 @@ def merge_attention(parts: Parts, out: Any) -> Any:
     dtype = tensors.promoted_dtype(outputs) or torch.get_default_dtype()
     has_kernel = tensors.has_kernel(list(named.values()))
     run = merge_operator if has_kernel else merge_operator.composed
+    if tensors.is_dtensor(*operands):
+        run = tensors.on_dtensors().merge_attention
     if out is None:
         return run(parts.dim, parts.base, tensors.autocast_dtype(dtype, first), *operands)
 

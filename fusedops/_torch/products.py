@@ -48,7 +48,7 @@ class Products:
         accumulates: bool = False,
     ) -> None:
         """result = left @ right + bias, or result += left @ right. It may be fp32 from 16 bits."""
-        if right.numel() == 0:
+        if right.numel() == 0 or result.numel() == 0:
             if not accumulates:
                 result[...] = 0 if bias is None else bias
         elif self._scratch is None:

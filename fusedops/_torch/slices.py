@@ -64,6 +64,11 @@ class _Scores:
     def has_kernel(self, dtype: torch.dtype) -> bool:
         return dtype in KERNEL_DTYPES and tensors.has_kernel(self.floats)
 
+    def runner(self, operator: Any, name: str, dtype: torch.dtype) -> Any:
+        if tensors.is_dtensor(*self.floats, self.mask):
+            return getattr(tensors.on_dtensors(), name)
+        return operator if self.has_kernel(dtype) else operator.composed
+
     def wrote_directly(
         self, kernel: Any, out: Tensor, shape: _arguments.Shape, *options: object
     ) -> bool:
@@ -101,7 +106,7 @@ def logsumexp(
     keep_stats = tensors.needs_gradient(call.floats) and (
         len(dims) > 1 or not _is_short(call.shape, dims)
     )
-    run = logsumexp_operator if call.has_kernel(dtype) else logsumexp_operator.composed
+    run = call.runner(logsumexp_operator, "logsumexp", dtype)
     result = run(*call.operands, dims, keepdim, dtype, keep_stats)[0]
     return result if out is None else out.copy_(result)
 
@@ -118,6 +123,6 @@ def softmax(
         raise NotImplementedError(f"the result would be {dtype}: softmax expects real numbers")
     if out is not None and call.wrote_directly(_C.softmax, out, tuple(call.shape), dims, log):
         return out
-    run = softmax_operator if call.has_kernel(dtype) else softmax_operator.composed
+    run = call.runner(softmax_operator, "softmax", dtype)
     result = run(*call.operands, dims, log, dtype)
     return result if out is None else out.copy_(result)

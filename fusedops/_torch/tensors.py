@@ -41,13 +41,22 @@ def beside(name: str, operand: Any, input: Tensor) -> Tensor:
     return operand  # type: ignore[no-any-return]
 
 
+def is_dtensor(*values: Any) -> bool:
+    """Whether any is."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any([isinstance(each, module.DTensor) for each in values])
+
+
+def on_dtensors() -> Any:
+    """Imported late, as torch.distributed.tensor takes a second to load."""
+    import fusedops._torch.dtensors as dtensors
+
+    return dtensors
+
+
 def has_kernel(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     if not (first.is_cuda or first.is_cpu or first.is_meta):
-        return False
-    # A DTensor can shard only the operators that it has rules for.
-    distributed = sys.modules.get("torch.distributed.tensor")
-    if distributed is not None and isinstance(first, distributed.DTensor):
         return False
     return all([tensor.dtype in KERNEL_DTYPES for tensor in tensors])
 

@@ -71,6 +71,10 @@ def checked(
     shape, working = _token_shapes.without(logits, dim), working_dtype(dtype, first)
     tensors.check_tensor(index_name(tokens.form), index, "input", first)
     is_soft = has_probabilities(tokens, logits)
+    if is_soft and tokens.group is not None:
+        raise NotImplementedError(
+            "target holds probabilities: across ranks, expected class indices"
+        )
     if is_soft and tokens.ignore_index >= 0:
         raise RuntimeError(
             f"ignore_index is {tokens.ignore_index}: expected none with probabilities as target"
@@ -79,7 +83,10 @@ def checked(
         index = _checked_index(tokens, shape)
     if weight is not None:
         tensors.check_tensor("weight", weight, "input", first)
-        check_shape("weight", weight.shape, (logits[dim],))
+        # Across ranks, the number of classes is known only after the exchange.
+        check_shape(
+            "weight", weight.shape, (logits[dim] if tokens.group is None else weight.numel(),)
+        )
         if not is_soft and tensors.needs_gradient([weight]):
             raise RuntimeError("weight requires grad: expected constant class weights")
         weight = _floats("weight", weight, working)
@@ -99,7 +106,8 @@ def results_of(
 ) -> Any:
     # Under vmap, one launch can make each token's loss for the whole batch, but not each mean.
     if is_reduced(tokens.form) and torch._C._are_functorch_transforms_active():
-        losses = run(Tokens(*tokens[:5], EACH_LOSS, *tokens[6:]), working_dtype(dtype))[0]
+        fields: list[Any] = [*tokens[:5], EACH_LOSS, *tokens[6:]]  # torch.compile has no _replace
+        losses = run(Tokens(*fields), working_dtype(dtype))[0]
         return composed_tokens.reduced(losses, tokens).to(dtype), None, None
     results = run(tokens, dtype)[:3]
     if results[0].dtype == dtype:

@@ -1,5 +1,6 @@
 """cross_entropy and token_logprobs from logits, and their gradient, as PyTorch operators."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._token_options import FORWARD, GRADIENT, Tokens, is_reduced
+from .._token_options import FORWARD, GRADIENT, PARTIAL, PARTIAL_FIELDS, Tokens, is_reduced
 from .._token_shapes import without
 from . import composed_tokens
 from . import token_passes as passes
 from .batching import batch_first
 from .operator import Operator
+from .vocabulary import Vocabulary
 
 _TOKENS_AT = 2
 _REST_AT = _TOKENS_AT + passes.FIELDS
@@ -28,8 +30,17 @@ def _allocate(*args: Any) -> tuple[Any, ...]:
     return passes.allocate_results(logits, without(logits.shape, dim), tokens, dtype, keep_stats)
 
 
-def _launch(logits: Tensor, dim: int, *args: Any) -> None:
-    passes.run(FORWARD, logits, dim, args[: passes.FIELDS], logits.shape[dim], args[-1])
+def _launch(*args: Any) -> None:
+    logits, dim, tokens, (dtype, _, results) = _split(args)
+    vocabulary = Vocabulary(tokens, logits.shape[dim])
+    if tokens.group is None:
+        passes.run(FORWARD, logits, dim, tokens, vocabulary, results)
+        return
+    shape = without(logits.shape, dim)
+    fields = PARTIAL_FIELDS + math.prod(tokens.indices.shape[len(shape) :])
+    partial = logits.new_empty((fields, *shape), dtype=passes.stats_dtype(dtype, logits))
+    passes.run(PARTIAL, logits, dim, tokens, vocabulary, (None, None, None, partial, None))
+    passes.finish(partial, tokens, vocabulary, results)
 
 
 def _composed(*args: Any) -> tuple[Any, ...]:
@@ -92,7 +103,9 @@ def _launch_gradient(*args: Any) -> None:
     if of_scale is not None:
         stats, sums = stats.contiguous(), stats.new_empty(of_scale.shape)
     results = *upstream, stats, divisor
-    passes.run(GRADIENT, logits, dim, tokens, logits.shape[dim], results, of_logits, sums)
+    vocabulary = Vocabulary(tokens, logits.shape[dim])
+    passes.run(GRADIENT, logits, dim, tokens, vocabulary, results, of_logits, sums)
+    passes.sum_over_shards(sums, tokens)
     if of_scale is not None:
         of_scale.copy_(sums)
 
@@ -118,7 +131,7 @@ def _batched_gradient(size: int, batch_dims: Sequence[Any], given: Sequence[Any]
     return results, tuple([None if each is None else 0 for each in results])
 
 
-def _launch_check(target: Tensor, classes: int, ignore_index: int, copy: Tensor) -> None:
+def _launch_check(target: Tensor, classes: int, ignore_index: int | None, copy: Tensor) -> None:
     if target.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("check_targets is True during graph capture: expected False")
     _C.check_indices(target.cpu(), classes, ignore_index)
@@ -145,7 +158,7 @@ gradient = Operator(
 )
 # It returns a copy, or a compiler would drop it.
 checked_target: Operator = Operator(
-    "checked_target(Tensor target, SymInt classes, int ignore_index) -> Tensor",
+    "checked_target(Tensor target, SymInt classes, int? ignore_index) -> Tensor",
     allocate=lambda target, *_: torch.empty_like(target),
     launch=_launch_check,
     composed=lambda target, *_: target,

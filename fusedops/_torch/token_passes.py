@@ -8,14 +8,17 @@ from torch import Tensor
 
 from .. import _C, _token_options, _token_shapes
 from .._arguments import Shape
-from .._token_options import LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens
+from .._token_options import FINISH, KERNEL_FIELDS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens
+from .collectives import sum_in_place
 from .composed import working_dtype
 from .hooks import workspace
+from .vocabulary import Vocabulary
 
 # The fields of Tokens.
 SCHEMA = (
     "Tensor index, Tensor? weight, Tensor? scale, float scale_number, float softcap, int form, "
-    "int ignore_index, float smoothing, float z_loss"
+    "int ignore_index, float smoothing, float z_loss, str? group, SymInt vocab_start, "
+    "bool check_targets"
 )
 FIELDS = len(Tokens._fields)
 SCALE_FIELD = Tokens._fields.index("scale")
@@ -58,15 +61,34 @@ def run(
     step: int,
     logits: Tensor,
     dim: int,
-    tokens: Sequence[Any],
-    classes: int,
+    tokens: Tokens,
+    vocabulary: Vocabulary,
     results: Sequence[Tensor | None],
     gradient: Tensor | None = None,
     scale_gradient: Tensor | None = None,
 ) -> None:
     """`results` are as allocate_results makes them, or begin with their upstream gradients."""
-    given: list[Any] = [logits, dim, *tokens, step, 0, classes, *results, gradient, scale_gradient]
+    given: list[Any] = [
+        logits,
+        dim,
+        tokens.indices,
+        vocabulary.weight,
+        *tokens[2:KERNEL_FIELDS],
+        step,
+    ]
+    given += [vocabulary.first, vocabulary.classes, *results, gradient, scale_gradient]
     _C.tokens(workspace, None, *given)
+
+
+def finish(partial: Tensor, tokens: Tokens, vocabulary: Vocabulary, results: Sequence[Any]) -> None:
+    """From this rank's partial states, which are (fields, *the tokens' shape)."""
+    run(FINISH, vocabulary.exchange(partial, tokens.indices), 0, tokens, vocabulary, results)
+
+
+def sum_over_shards(gradient: Tensor | None, tokens: Tokens) -> None:
+    """For an operand that every rank has whole."""
+    if gradient is not None and tokens.group is not None:
+        sum_in_place(gradient, tokens.group)
 
 
 def save(ctx: Any, operands: Sequence[Any], tokens: Tokens, by_products: Sequence[Any]) -> None:

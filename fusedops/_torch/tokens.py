@@ -18,10 +18,17 @@ def from_logits(logits: Tensor, tokens: Tokens, dtype: Any, check_targets: bool,
     shape = tuple(logits.shape)
     dim = class_dim(shape, tokens.form)
     dtype = token_checks.result_dtype(logits.dtype, logits, tokens.form, dtype, out)
-    tokens = token_checks.checked(tokens, logits, shape, dim, dtype, check_targets)
+    is_split = tensors.is_dtensor(logits, *tokens[:3])
+    tokens = token_checks.checked(tokens, logits, shape, dim, dtype, check_targets and not is_split)
     if tokens.indices.is_floating_point():
         loss = composed_tokens.soft_loss(logits, dim, tokens, dtype)
         return token_checks.delivered([loss], tokens.form, out)
+
+    if is_split:
+        given = logits, dim, tokens, dtype, check_targets
+        return token_checks.delivered(
+            tensors.on_dtensors().from_logits(from_logits, *given), tokens.form, out
+        )
 
     operator = (
         forward if dtype in KERNEL_DTYPES and tensors.has_kernel([logits]) else forward.composed

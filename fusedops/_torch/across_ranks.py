@@ -1,0 +1,25 @@
+"""logsumexp and merge_attention with one part on each rank of a named group."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _slices
+from .collectives import gathered, own_part, summed
+from .composed import working_dtype
+
+
+def logsumexp(input: Tensor, group: str) -> Tensor:
+    return _slices.logsumexp(gathered(input, group), 0)  # type: ignore[no-any-return]
+
+
+def merge_attention(
+    output: Tensor, lse: Tensor, base: float, dtype: torch.dtype, group: str
+) -> tuple[Tensor, Tensor]:
+    working = working_dtype(dtype, output)
+    lses, log_base = gathered(lse.to(working), group), math.log(base)
+    options = {"scale": log_base, "mask": ~lses.isinf()}
+    weight = own_part(_slices.softmax(lses, 0, **options), group)
+    rescaled = torch.where(lse.isinf()[..., None], 0, output) * weight[..., None]
+    return summed(rescaled, group).to(dtype), _slices.logsumexp(lses, 0, **options) / log_base

@@ -1,0 +1,191 @@
+"""The operators over a torch.distributed process group. Every rank must make the same call.
+
+Results are the same on every rank, and backward takes the same upstream gradient on every rank. A
+sharded argument then gets its slice of the unsharded gradient, and a replicated one (hidden states,
+a scale) its whole gradient: nothing is left to sum or to average over the group.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _arguments, _token_options
+from ._chunks import workspace_limit
+from ._merge_arguments import Parts
+from ._token_options import Tokens, TokenStats
+from ._torch import across_ranks, linear, tensors, tokens
+
+__all__ = [
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_token_logprobs",
+    "logsumexp",
+    "merge_attention",
+    "token_logprobs",
+]
+
+
+def _name_of(group: Any) -> str:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError(
+            "there is no process group: expected init_process_group to have been called"
+        )
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        given = _arguments.type_name(group)
+        raise TypeError(f"group is of type {given}: expected a process group that has this rank")
+    return group.group_name
+
+
+def _check_local(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor) or tensors.is_dtensor(value):
+        raise TypeError(
+            f"{name} is of type {_arguments.type_name(value)}: expected a rank's own tensor"
+        )
+    tensors.check_tensor(name, value, name, value)
+
+
+def _sharded(local: Tokens, group: Any, vocab_start: Any, check_targets: bool = False) -> Tokens:
+    start = _token_options.EQUAL_SHARDS
+    if vocab_start is not None:
+        start = _arguments.index(vocab_start, "an int", "vocab_start")
+        if not 0 <= start < 2**61:
+            raise ValueError(f"vocab_start is {start}: expected a class, from 0")
+    _arguments.check_flag("check_targets", check_targets)
+    return _token_options.across(local, _name_of(group), start, check_targets)
+
+
+def logsumexp(input: Tensor, group: Any = None) -> Tensor:
+    """The log-sum-exp over the ranks, element by element."""
+    _check_local("input", input)
+    return across_ranks.logsumexp(input, _name_of(group))
+
+
+def merge_attention(
+    output: Tensor, lse: Tensor, group: Any = None, *, base: float = math.e
+) -> tuple[Tensor, Tensor]:
+    """`fusedops.merge_attention` of one part on each rank. No rank holds another's output."""
+    _check_local("output", output)
+    tensors.check_tensor("lse", lse, "output", output)
+    if output.ndim == 0:
+        raise RuntimeError("output has shape []: expected [..., D]")
+    _arguments.check_shape("lse", lse.shape, tuple(output.shape[:-1]))
+    base = Parts(output, lse, 0, base, None).base
+    dtype = tensors.autocast_dtype(
+        tensors.promoted_dtype([output]) or torch.get_default_dtype(), output
+    )
+    return across_ranks.merge_attention(output, lse, base, dtype, _name_of(group))
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    dtype: torch.dtype | None = None,
+    check_targets: bool = False,
+    out: Tensor | None = None,
+    group: Any = None,
+    vocab_start: int | None = None,
+) -> Tensor:
+    """`fusedops.cross_entropy`, where this rank's logits are the classes from `vocab_start` on.
+
+    Without it, the shards are equal and in rank order. `target` and `weight` are the same on every
+    rank, and cover the whole vocabulary.
+    """
+    _check_local("input", input)
+    if size_average is not None or reduce is not None:
+        reduction = _token_options.legacy_reduction(size_average, reduce)
+    options = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
+    sharded = _sharded(_token_options.for_loss(*options), group, vocab_start, check_targets)
+    return tokens.from_logits(input, sharded, dtype, False, out)[0]  # type: ignore[no-any-return]
+
+
+def token_logprobs(
+    logits: Tensor,
+    index: Tensor,
+    *,
+    scale: Any = None,
+    softcap: float | None = None,
+    entropy: bool = False,
+    out: Any = None,
+    group: Any = None,
+    vocab_start: int | None = None,
+) -> TokenStats:
+    """`fusedops.token_logprobs`, with the classes sharded as in `cross_entropy`."""
+    _check_local("logits", logits)
+    sharded = _sharded(
+        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start
+    )
+    return TokenStats(*tokens.from_logits(logits, sharded, None, False, out))
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    scale: float | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    dtype: torch.dtype | None = None,
+    check_targets: bool = False,
+    skip_ignored: bool = False,
+    max_workspace_bytes: int | None = None,
+    options: object = None,
+    out: Tensor | None = None,
+    group: Any = None,
+    vocab_start: int | None = None,
+) -> Tensor:
+    """`fusedops.linear_cross_entropy`, where this rank has the head's rows from `vocab_start` on.
+
+    `input` is the same on every rank.
+    """
+    _check_local("input", input)
+    _check_local("linear_weight", linear_weight)
+    _arguments.check_flag("skip_ignored", skip_ignored)
+    given = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
+    sharded = _sharded(_token_options.for_loss(*given), group, vocab_start, check_targets)
+    head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
+    loss: Tensor = linear.from_head(*head, sharded, dtype, False, skip_ignored, out)[0]
+    return loss
+
+
+def linear_token_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    index: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    scale: Any = None,
+    softcap: float | None = None,
+    entropy: bool = False,
+    max_workspace_bytes: int | None = None,
+    out: Any = None,
+    group: Any = None,
+    vocab_start: int | None = None,
+) -> TokenStats:
+    """`fusedops.linear_token_logprobs`, with the head sharded as in `linear_cross_entropy`."""
+    _check_local("input", input)
+    _check_local("linear_weight", linear_weight)
+    sharded = _sharded(
+        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start
+    )
+    head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
+    return TokenStats(*linear.from_head(*head, sharded, None, False, False, out))
