@@ -22,6 +22,7 @@ OVER_FLOOR = {
     (32768, 768, 50257): 1.25,
 }
 MOST_GIBIBYTES = 1.1
+BATCH_MICROSECONDS = 150_000
 Step = Callable[[], Sequence[Tensor]]
 
 
@@ -77,10 +78,11 @@ def peers() -> dict[str, Function]:
 
 def measure(race: Callable[..., Row], name: str, steps: dict[str, Step], most: float) -> Row:
     """One of the steps is the floor."""
-    clocks = {
-        key: partial(device_time, step, 1 if key in ("Liger", "CCE") else 2)
-        for key, step in steps.items()
-    }
+    for step in steps.values():
+        step()
+    # A card runs products faster for some tens of milliseconds, until its power limit bites.
+    calls = {key: round(BATCH_MICROSECONDS / device_time(step, 1)) for key, step in steps.items()}
+    clocks = {key: partial(device_time, step, max(calls[key], 1)) for key, step in steps.items()}
     row = race(name, clocks)
     row.floor = row.peers.pop("floor")
     row.aim("floor", row.floor, most)

@@ -47,6 +47,7 @@ def main() -> None:
             print(f"step {step}: loss {loss.item():.4f}, relative difference {error:.1e}")
         if not error <= TOLERANCE:
             raise SystemExit(f"the losses differ by more than {TOLERANCE}")
+    dist.barrier()  # or gloo may still be releasing a tensor when Python exits
     dist.destroy_process_group()
 
 

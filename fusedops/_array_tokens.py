@@ -195,7 +195,7 @@ def _multiply(
         if bias is not None:
             result += bias
         return
-    whole = aligned_part(result.shape[1])
+    whole = aligned_part(result.shape[1], result.itemsize)
     for part in (slice(0, whole), slice(whole, None))[: 1 + (whole < result.shape[1])]:
         own_bias = None if bias is None else bias[part].copy()
         arrays = left, right[:, part], own_bias, result[:, part], scratch

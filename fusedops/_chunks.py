@@ -9,8 +9,7 @@ from . import _arguments
 DEFAULT_WORKSPACE_BYTES = 1112 << 20
 _MOST_CUBLAS_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 _ROW_ALIGNMENT = 128  # bytes
-ALIGNED_CLASSES = 8
-_FEW_CLASSES = 64
+_VECTOR_BYTES = 16
 _PRODUCT_TILE = 256  # tokens: a chunk of whole tiles wastes none of a product's work
 
 
@@ -30,9 +29,10 @@ def padded(count: int, itemsize: int) -> int:
     return _round_up(count, _ROW_ALIGNMENT // itemsize)
 
 
-def aligned_part(classes: int) -> int:
+def aligned_part(classes: int, itemsize: int) -> int:
     """The first classes, which cuBLAS can take at full speed. A handful are not worth splitting."""
-    return classes - classes % ALIGNED_CLASSES if classes > _FEW_CLASSES else classes
+    rounded = classes - classes % (_ROW_ALIGNMENT // itemsize)
+    return rounded if rounded and classes * itemsize % _VECTOR_BYTES else classes
 
 
 class Chunks:

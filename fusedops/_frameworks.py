@@ -1,14 +1,30 @@
 """Questions about PyTorch that are answered without importing it."""
 
 import sys
+from typing import Any
+
+_torch: Any = None
+
+
+def _has_torch() -> bool:
+    global _torch
+    _torch = sys.modules.get("torch")
+    return _torch is not None
+
+
+# What torch.compiler.assume_constant_result sets. If torch.compile traced sys.modules, it would
+# fail whenever its own walk through them imported one more.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_eager_torch() -> bool:
     """False under torch.compile, which can't trace a call into C."""
-    torch = sys.modules.get("torch")
-    return torch is not None and not torch.compiler.is_dynamo_compiling()
+    return _has_torch() and not _torch.compiler.is_dynamo_compiling()
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return _has_torch() and isinstance(value, _torch.Tensor)
+
+
+def is_symbolic_number(value: object) -> bool:
+    return _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))

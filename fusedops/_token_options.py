@@ -1,13 +1,13 @@
 """The options of the operators on logits, checked alike for every kind of array."""
 
 import math
-import sys
 import warnings
 from numbers import Real
 from typing import Any, NamedTuple
 
 from . import _arguments
 from ._arguments import type_name
+from ._frameworks import is_symbolic_number
 
 # As in csrc/core/token_job.h.
 FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
@@ -67,10 +67,7 @@ def index_name(form: int) -> str:
 
 
 def _is_number(value: Any) -> bool:
-    if isinstance(value, (float, int, Real)):
-        return True
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, (torch.SymFloat, torch.SymInt))
+    return isinstance(value, (float, int, Real)) or is_symbolic_number(value)
 
 
 def _number(name: str, value: Any) -> float:

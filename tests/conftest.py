@@ -27,6 +27,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_runtest_teardown(item):
+    # Test processes share one card, and each would keep its largest test's memory.
+    if item.get_closest_marker("gpu") and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -93,6 +93,9 @@ import torch, fusedops
 x = torch.randn(3, 4)
 compiled = torch.compile(lambda v: fusedops.logsumexp(v, 0), fullgraph=True, backend="aot_eager")
 print(torch.allclose(compiled(x), x.logsumexp(0), rtol=1e-5))
+import colorsys, torch.distributed.tensor
+with torch.compiler.set_stance("fail_on_recompile"):
+    compiled(x)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ from arrays import random, relaid
 from linear_oracle import check_linear_loss, check_linear_stats, distance, head, room_for
 from oracle import DTYPES
 from test_tokens import LOSS_OPTIONS, PLANS, loss_options
-from token_oracle import loss_of, targets
+from token_oracle import check_loss, loss_of, targets
 
 import fusedops
-from fusedops import _plans
+from fusedops import _plans, _token_options
+from fusedops._torch import token_passes as passes
 from fusedops._torch.products import Products
+from fusedops._torch.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -49,13 +52,48 @@ def test_token_options(device, dtype, picks):
     [*PLANS, {"lanes": 32, "resident_tiles": 1}, {"lanes": 32, "resident_tiles": 2}],
     ids=lambda plan: "-".join(map(str, plan.values())),
 )
-def test_each_plan(kernel_device, dtype, plan):
-    classes = 4099
-    operands = head((5,), 8, classes, dtype, kernel_device)
+def test_each_plan_of_the_fused_pass(kernel_device, dtype, plan):
+    """With no product before it, so that the bounds on a loss from logits hold."""
+    classes, working = 4099, torch.promote_types(dtype, torch.float32)
     target = torch.tensor([0, 1500, classes - 4, classes - 1, -100], device=kernel_device)
-    with _plans.forced(**plan):
+
+    def fused(logits, target, label_smoothing=0, softcap=None, **_):
+        tokens = _token_options.for_loss(
+            target, None, None, "sum", label_smoothing, None, softcap, 0
+        )
+        vocabulary, chunk = Vocabulary(tokens, classes), logits.detach().clone()
+        partial = logits.new_empty(5, len(target), dtype=working)
+        passes.run(
+            _token_options.FUSED,
+            chunk,
+            1,
+            tokens,
+            vocabulary,
+            (None, None, None, partial, None),
+            chunk,
+        )
+        results = passes.allocate_results(chunk, target.shape, tokens, dtype, False)
+        passes.finish(partial, tokens, vocabulary, results)
+        return results[0] + ((logits - logits.detach()) * chunk).sum()
+
+    with _plans.forced(**plan), mock.patch.object(fusedops, "cross_entropy", fused):
         for options in ({}, {"label_smoothing": 0.1, "softcap": 8.0}):
-            check_linear_loss(*operands, target, **options)
+            logits = random((5, classes), dtype, kernel_device)
+            check_loss(logits, target, reduction="sum", upstream_like=torch.ones_like, **options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.products
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("hidden", "classes"), [(8, 4099), (13, 30), (64, 256)])
+def test_products_keep_within_their_matrices(kernel_device, dtype, hidden, classes):
+    operands, target = (
+        head((21,), hidden, classes, dtype, kernel_device),
+        targets((21,), classes, kernel_device),
+    )
+    for reduction, tokens in (("mean", 21), ("none", 2)):
+        limit = room_for(tokens, operands[1])
+        check_linear_loss(*operands, target, reduction=reduction, max_workspace_bytes=limit)
 
 
 @pytest.mark.parametrize("skip_ignored", [False, True])

@@ -100,7 +100,14 @@ class Model(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.gpu)]
+    ("real_device", "mode"),
+    [
+        ("cpu", "default"),
+        *[
+            pytest.param("cuda", mode, marks=pytest.mark.gpu)
+            for mode in ("default", "reduce-overhead")
+        ],
+    ],
 )
 def test_a_model_of_every_operator_trains_compiled(real_device, mode):
     torch.compiler.reset()

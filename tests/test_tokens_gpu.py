@@ -142,8 +142,8 @@ def test_large(shape, dtype, margin):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("hidden", "classes"), [(768, 50_257), (257, 256_000)])
 def test_large_head(dtype, hidden, classes):
-    operands = head((1000,), hidden, classes, dtype, "cuda")
-    target, limit = targets((1000,), classes, "cuda"), classes * dtype.itemsize * 300
+    operands = head((300,), hidden, classes, dtype, "cuda")
+    target, limit = targets((300,), classes, "cuda"), classes * dtype.itemsize * 100
     check_linear_loss(
         *operands, target, max_workspace_bytes=limit, reduction="sum", dtype=torch.float32
     )

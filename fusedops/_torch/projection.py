@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._chunks import ALIGNED_CLASSES, aligned_part
+from .._chunks import aligned_part, padded
 from .products import Products, is_dense, is_on_gpu
 
 
@@ -22,9 +22,9 @@ class _Piece(NamedTuple):
 
 
 def _zero_padded(values: Tensor, rows: int) -> Tensor:
-    padded = values.new_zeros((rows, *values.shape[1:]))
-    padded[: len(values)] = values
-    return padded
+    result = values.new_zeros((rows, *values.shape[1:]))
+    result[: len(values)] = values
+    return result
 
 
 class Projection:
@@ -35,7 +35,7 @@ class Projection:
     ) -> None:
         weight = weight if is_dense(weight) else weight.contiguous()
         self._multiply, self._weight_sum = Products(weight, cublas_bytes), weight_sum
-        whole = aligned_part(len(weight)) if is_on_gpu(weight) else len(weight)
+        whole = aligned_part(len(weight), weight.itemsize) if is_on_gpu(weight) else len(weight)
         # A copy of the bias is aligned, as cuBLAS wants it.
         own_bias = (
             None if bias is None else bias[:whole].clone(memory_format=torch.contiguous_format)
@@ -43,7 +43,7 @@ class Projection:
         own_sum = None if weight_sum is None else weight_sum[:whole]
         self._pieces = [_Piece(slice(0, whole), weight[:whole], own_bias, own_sum)]
         if whole < len(weight):
-            count = ALIGNED_CLASSES
+            count = padded(len(weight), weight.itemsize) - whole
             own_bias = None if bias is None else _zero_padded(bias[whole:], count)
             own_sum = None if weight_sum is None else weight_sum.new_empty(count, weight.shape[1])
             last = _Piece(

@@ -1,6 +1,5 @@
 """Checks and questions about tensor arguments that every operator has."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +41,8 @@ def beside(name: str, operand: Any, input: Tensor) -> Tensor:
 
 
 def is_dtensor(*values: Any) -> bool:
-    """Whether any is."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and any([isinstance(each, module.DTensor) for each in values])
+    """Whether any is, without importing torch.distributed.tensor."""
+    return any([isinstance(each, Tensor) and hasattr(each, "device_mesh") for each in values])
 
 
 def on_dtensors() -> Any:
