@@ -70,6 +70,52 @@ struct PackedLane {
   }
 };
 
+// Rows of up to this length get straight code: a loop's set-up would outweigh their elements.
+constexpr int kLongestTinyRow = 9;
+
+// A thread a row. Returns false if the rows are longer.
+template <class Op, class T, int kLength = 2>
+FO_DEVICE bool take_tiny_rows(const Params<float>& p, const Cursor& block, int rows,
+                              int input_gap) {
+  using State = typename Op::template State<float>;
+  if constexpr (kLength < kLongestTinyRow) {
+    if (int(p.dims[kAxis].size) > kLength)
+      return take_tiny_rows<Op, T, kLength + 1>(p, block, rows, input_gap);
+  }
+  if (int(p.dims[kAxis].size) != kLength) return false;
+  // The widest pieces that every row is aligned to.
+  constexpr int kWidth =
+      (kLength & -kLength) * sizeof(T) > FO_VECTOR_BYTES ? 4 : kLength & -kLength;
+  using Row = Pack<T, kWidth>[kLength / kWidth];
+  Cursor unit = block;
+  unit.step(p.dims[kLine], threadIdx.x);
+  unit.width = 1;
+  FO_NO_UNROLL for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+    char* const staged = shared_memory() + row * int(sizeof(Row));
+    PlainBatch<Op::kInputs, kLength> batch;
+    FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+      FO_UNROLL for (int i = 0; i < kLength; i += kWidth) {
+        const auto pack = load<Pack<T, kWidth>>(staged + input * input_gap + i * sizeof(T));
+        FO_UNROLL for (int v = 0; v < kWidth; ++v) batch.values[input][i + v] = pack[v];
+      }
+    }
+    const State states[] = {State::of(p, batch)};
+    if constexpr (Op::kMaps) {
+      typename Op::template Map<float> maps[1];
+      Op::make_maps(p, unit, states, maps);
+      FO_UNROLL for (int i = 0; i < kLength; i += kWidth) {
+        store(staged + i * sizeof(T), Pack<T, kWidth>::rounding([&](int v) {
+                return maps[0](p.log, [&](int input) { return batch.get(input, i + v); });
+              }));
+      }
+    } else {
+      Op::finish(p, unit, states);
+    }
+    unit.step(p.dims[kLine], blockDim.x);
+  }
+  return true;
+}
+
 template <class Op, class T>
 FO_KERNEL(5)
 void packed_kernel(FO_PARAMS(Params<float>) p) {
@@ -100,8 +146,10 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
 
   const WarpTeam team = {1, 1 << p.lane_bits};
   const int lane = threadIdx.x & (team.span - 1);
+  const bool done =
+      inner == 1 && team.span == 1 && take_tiny_rows<Op, T>(p, block, groups, input_gap);
   // Every thread goes round equally often, because the shuffles need whole warps.
-  FO_NO_UNROLL for (int round = 0; round < groups * inner; round += 1 << p.unit_bits) {
+  FO_NO_UNROLL for (int round = 0; !done && round < groups * inner; round += 1 << p.unit_bits) {
     const unsigned slice = round + (threadIdx.x >> p.lane_bits);
     const unsigned group = inner > 1 ? slice / inner : slice;
     const int column = slice - group * inner;

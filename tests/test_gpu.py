@@ -84,6 +84,7 @@ def test_across_ranks_is_one_kernel():
         ((40, 262_144), 1, torch.float32),
         ((150, 50_257), 1, torch.bfloat16),
         ((8, 300_001), 0, torch.bfloat16),
+        ((1025, 25_600), 0, torch.bfloat16),
         ((4, 21, 40_000), 1, torch.float16),
         ((1_000_001, 4), 0, torch.float32),
         ((3, 700_001), 1, torch.float64),

@@ -62,7 +62,8 @@ static int bank_conflicts(const fo_job* job, int lanes) {
 
 static int choose_lanes(const fo_job* job) {
   const int64_t bytes = slice_bytes(job) * fo_input_count(job);
-  const int64_t fewest_a_lane = itemsize_of(job) == 2 ? 2 * FEWEST_A_LANE : FEWEST_A_LANE;
+  const bool is_smooth = itemsize_of(job) == 2 && bank_conflicts(job, 1) < 4;
+  const int64_t fewest_a_lane = is_smooth ? 2 * FEWEST_A_LANE : FEWEST_A_LANE;
   int lanes = (int)fo_ceil_pow2(fo_ceil_div(bytes, MOST_A_LANE));
   for (; lanes < FO_WARP && bytes / 2 / lanes >= fewest_a_lane; lanes *= 2) {
     const int doubled = bank_conflicts(job, 2 * lanes);

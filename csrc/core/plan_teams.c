@@ -18,6 +18,12 @@ enum {
   TILES_WORTH_A_GRID = 8,
   // A long column's team is at most this tall, so that its block reads wide runs.
   GRID_COLUMN_LANES = 8,
+  // The most partial states that a lane of a grid's first block should merge, one after another.
+  PARTIALS_A_LANE = 16,
+  // Columns too tall for one block pay for each state that they merge, so threads hold more.
+  TALL_COLUMN_BYTES = 576,
+  TALLEST_COLUMN_BYTES = 832,
+  PORTABLE_CLUSTER = 8,
 };
 
 typedef struct {
@@ -71,6 +77,13 @@ static int64_t lanes_to_fill(const sizing* s, int64_t lanes, int64_t most) {
   return lanes;
 }
 
+// Whether a last, thin wave of long blocks would leave much of the chip idle.
+static bool ends_thinly(const sizing* s, int64_t threads, int64_t tiles) {
+  const int64_t wave = resident_blocks(s) * FO_MAX_THREADS;
+  return !s->two_passes && tiles >= 2 * (int64_t)ROW_TILES_TO_REDUCE && threads > wave &&
+         threads * 6 < fo_ceil_div(threads, wave) * wave * 5;
+}
+
 static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   const int64_t tiles = tiles_a_thread(s, 1);
@@ -102,6 +115,7 @@ static int64_t column_lanes(const sizing* s) {
   const int64_t each = s->two_passes ? tiles_to_hold(s) : to_reduce;
   int64_t lanes = fo_clamp(fo_ceil_pow2(fo_ceil_div(tiles_a_thread(s, 1), each)), fewest, most);
   lanes = lanes_to_fill(s, lanes, most);
+  while (lanes < most && ends_thinly(s, plan->units * lanes, tiles_a_thread(s, lanes))) lanes *= 2;
   const int64_t blocks_at_most = fo_ceil_div(plan->units * most, plan->threads);
   const int64_t tiles = tiles_a_thread(s, most);
   const bool is_long =
@@ -111,6 +125,8 @@ static int64_t column_lanes(const sizing* s) {
     const int64_t for_four_splits = resident_blocks(s) * plan->threads / (4 * plan->units);
     const int64_t wide_enough = plan->threads / fo_ceil_pow2(plan->units_per_line);
     lanes = fo_clamp(fo_floor_pow2(fo_min(for_four_splits, GRID_COLUMN_LANES)), wide_enough, most);
+    const int64_t partials = resident_blocks(s) * plan->threads / plan->units;
+    while (lanes < most && partials > lanes * lanes * PARTIALS_A_LANE) lanes *= 2;
   }
   return lanes;
 }
@@ -153,7 +169,10 @@ static void choose_splits(const sizing* s) {
   // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
   const int64_t cluster_fill = fo_floor_pow2(fo_clamp(
       to_fill, 1, fo_min((int64_t)limits->multiprocessors * 2 / blocks, limits->max_cluster)));
-  const int64_t cluster = fo_max(cluster_fill, to_hold);
+  int64_t cluster = fo_max(cluster_fill, to_hold);
+  while (cluster < PORTABLE_CLUSTER && ends_thinly(s, blocks * cluster * plan->threads, tiles / cluster)) {
+    cluster *= 2;
+  }
   const bool grid_pays =
       to_hold == 0 || (to_fill > cluster && tiles >= TILES_WORTH_A_GRID * cluster);
   if (grid_pays && limits->grid_sync) {
@@ -161,6 +180,38 @@ static void choose_splits(const sizing* s) {
   } else {
     set_splits(s, FO_CLUSTER, cluster);
   }
+}
+
+static bool try_tall_columns(const sizing* s, int lanes, int64_t most_splits) {
+  const int64_t bytes = tiles_a_thread(s, lanes) * s->tile_bytes;
+  int64_t splits = fo_ceil_div(bytes, TALL_COLUMN_BYTES);
+  splits = splits > PORTABLE_CLUSTER ? most_splits : splits;
+  const int64_t blocks = fo_ceil_div(s->plan->units * lanes, FO_SMALL_BLOCK) * splits;
+  if (splits > s->planner->limits->max_cluster || bytes > splits * TALLEST_COLUMN_BYTES ||
+      blocks < 2 * resident_blocks(s)) {
+    return false;
+  }
+  s->plan->threads = FO_SMALL_BLOCK;
+  s->plan->lanes = lanes;
+  set_splits(s, FO_CLUSTER, splits);
+  return true;
+}
+
+// Many columns that a cluster holds. The usual choice takes up to 3.5 times as long in 16 bits,
+// where a thread has eight states, and so does any cluster beyond the portable size.
+static bool choose_tall_columns(const sizing* s) {
+  const fo_plan* plan = s->plan;
+  const fo_plan_request* request = s->planner->request;
+  if (plan->strategy != FO_COLUMNS || plan->access != FO_VECTOR || !s->two_passes ||
+      plan->units_per_line < CACHE_LINE / FO_VECTOR_BYTES ||
+      tiles_a_thread(s, FO_WARP) <= tiles_to_hold(s) || request->threads || request->lanes ||
+      request->splits) {
+    return false;
+  }
+  const int64_t largest = 2 * (int64_t)PORTABLE_CLUSTER;
+  if (try_tall_columns(s, FO_WARP / 2, PORTABLE_CLUSTER)) return true;
+  if (fo_itemsize(s->planner->job->dtype[FO_INPUT]) > 2) return try_tall_columns(s, FO_WARP / 2, largest);
+  return try_tall_columns(s, FO_WARP, PORTABLE_CLUSTER) || try_tall_columns(s, FO_WARP, largest);
 }
 
 // Shrinks the blocks of a team that has no use for a large one.
@@ -234,9 +285,11 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
       .tile_bytes = fo_input_count(job) * plan->depth * plan->width * held_bytes,
       .two_passes = job->kernel != FO_LOGSUMEXP && !fo_reads_stats(job),
   };
-  choose_lanes(&s);
-  choose_splits(&s);
-  choose_threads(&s);
+  if (!choose_tall_columns(&s)) {
+    choose_lanes(&s);
+    choose_splits(&s);
+    choose_threads(&s);
+  }
   plan->blocks = unit_blocks(plan) * plan->splits;
   choose_axis_lanes(&s);
   size_memory(&s);

@@ -5,6 +5,7 @@ rescales and hands them over. Any other backward makes the logits again.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -100,11 +101,14 @@ def _launch(*args: Any) -> None:
     partial = head.input.new_empty(
         (PARTIAL_FIELDS + loop.picks, loop.count), dtype=passes.stats_dtype(dtype, head.input)
     )
-    upstream, divisor = (None, None) if unit is None else _forming_upstream(head, tokens, unit)
     if unit is not None and vocabulary.checks_on_host(partial):
         vocabulary.exchange(partial[:, :0], tokens.indices)  # uneven shards would cut unlike chunks
 
+    # Behind the first product, as the device is idle until then after skip_ignored's wait.
+    forming = cache(lambda: (None, None) if unit is None else _forming_upstream(head, tokens, unit))
+
     def kernel(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
+        upstream, divisor = forming()
         results = upstream, None, None, partial[:, chunk], divisor
         if gradient is not None and tokens.group is None:
             passes.run(FUSED, logits, 1, tokens, vocabulary, results, gradient)
@@ -118,6 +122,7 @@ def _launch(*args: Any) -> None:
             passes.run(GRADIENT, logits, 1, tokens, vocabulary, results, gradient)
 
     loop.run(kernel)
+    forming()
     _complete_input_gradient(formed[0], gradients[0], tokens)
     passes.finish(loop.spread(partial), tokens, vocabulary, outputs[:5])
 

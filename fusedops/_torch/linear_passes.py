@@ -40,6 +40,8 @@ def _flat_view(input: Tensor) -> Tensor | None:
 
 
 def _gathered(input: Tensor, rows: Tensor) -> Tensor:
+    if input.ndim == 2:
+        return input.index_select(0, rows)
     places = []
     for size in input.shape[-2:0:-1]:
         places.append(rows % size)
@@ -131,7 +133,11 @@ class ChunkLoop:
             return
         part = whole.new_empty((len(gradient), whole.shape[1]), dtype=dtype)
         projection.to_hidden(gradient, part)
-        whole[chunk if head.rows is None else head.rows[chunk]] = part.to(whole.dtype)
+        if head.rows is None:
+            whole[chunk] = part
+        else:
+            whole = whole.zero_() if chunk.start == 0 else whole
+            whole.index_copy_(0, head.rows[chunk], part.to(whole.dtype))
 
     def _weight_sum(self, chunks: Chunks) -> Tensor | None:
         wanted = self._gradients[1]
@@ -149,12 +155,10 @@ class ChunkLoop:
         # With several indices, the kernel reads some logits after their gradients are written.
         apart = self._differentiates and self.picks > 1
         chunks = self._plan(1 + apart)
-        for each in (
-            self._gradients if chunks.count == 0 else [None if head.rows is None else of_input]
-        ):
-            if each is not None:
-                each.zero_()
         if chunks.count == 0:
+            for each in self._gradients:
+                if each is not None:
+                    each.zero_()
             return
         weight_sum, bias_sum = self._weight_sum(chunks), None
         if of_bias is not None:
