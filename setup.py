@@ -11,7 +11,7 @@ setup(
     ext_modules=[
         Extension(
             "fusedops._C",
-            sources=sorted(str(path) for path in Path("csrc").glob("*/*.c")),
+            sources=sorted(str(path) for path in Path("csrc").rglob("*.c")),
             py_limited_api=True,
         )
     ],

@@ -10,10 +10,20 @@ import torch
 from report import Row, table
 from timing import copy_bandwidth
 
+from fusedops import _C
+
 ROUNDS = 7
 Clocks = dict[str, Callable[[], float]]
 _rows: list[Row] = []
 _own_seconds = [0.0]
+
+
+def machine() -> str:
+    processor = f"{torch.get_num_threads()} threads, {_C.instruction_sets()[0]}"
+    named = f"PyTorch {torch.__version__}, {processor}"
+    if not torch.cuda.is_available():
+        return named
+    return f"{torch.cuda.get_device_name()}, copy {copy_bandwidth() / 1e6:.2f} TB/s, {named}"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,7 +33,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
+    if not item.get_closest_marker("cpu") and not torch.cuda.is_available():
+        item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     # A round runs every candidate, but this timer moves only by fusedops' own time for a call.
     item.add_marker(pytest.mark.benchmark(timer=lambda: _own_seconds[0]))
 
@@ -50,7 +61,7 @@ def race(benchmark: Any) -> Iterator[Callable[[str, Clocks], Row]]:
 
     yield run
     for row in rows:
-        benchmark.extra_info.update(asdict(row), card=torch.cuda.get_device_name())
+        benchmark.extra_info.update(asdict(row), machine=machine())
     _rows.extend(rows)
 
 
@@ -62,7 +73,6 @@ def pytest_benchmark_group_stats() -> list[object]:
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     if _rows:
-        card, bandwidth = torch.cuda.get_device_name(), copy_bandwidth() / 1e6
-        terminalreporter.section(f"{card}, PyTorch {torch.__version__}, copy {bandwidth:.2f} TB/s")
+        terminalreporter.section(machine())
         for line in table(_rows):
             terminalreporter.write_line(line)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-PEERS = ["PyTorch", "compile", "Liger", "CCE", "torch.neg"]
+PEERS = ["PyTorch", "compile", "Liger", "CCE", "torch.neg", "SciPy", "sum"]
 
 
 @dataclass
@@ -51,6 +51,12 @@ def table(rows: list[Row]) -> list[str]:
     """Markdown lines. A column with a slash is our time over that one's."""
     head = ["Call", "us", "TB/s", "/ floor", *[f"/ {peer}" for peer in PEERS], "GiB", "Target"]
     lines = [head, *[row.cells() for row in rows]]
+    lines = [
+        list(each)
+        for each in zip(
+            *[column for column in zip(*lines, strict=True) if any(column[1:])], strict=True
+        )
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     widths[-1] = len(head[-1])
     lines.insert(1, ["-" * width for width in widths])

@@ -14,6 +14,13 @@ from . import toolchain
 from .compiling import Unit, compile_all
 
 WARNINGS = ["-Wall", "-Wextra"]
+# For csrc/cpu/isa/NAME_*.c alone: the rest must run on any processor.
+X86_FLAGS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-mavx512f", "-mavx512dq", "-mfma"]}
+
+
+def instruction_set_flags(source: str) -> list[str]:
+    is_x86 = sysconfig.get_platform().endswith("x86_64")
+    return X86_FLAGS.get(Path(source).name.partition("_")[0], []) if is_x86 else []
 
 
 def _warnings_are_errors() -> bool:
@@ -36,7 +43,13 @@ def c_flags(architectures: list[str]) -> list[str]:
 
 def _c_command(architectures: list[str]) -> list[str]:
     command = [*_from_environment("CC", "cc"), *c_flags(architectures), *WARNINGS, "-Wpedantic"]
-    command += ["-O3", "-fPIC", "-fvisibility=hidden", *_from_environment("CFLAGS")]
+    command += [
+        "-O3",
+        "-ffp-contract=off",
+        "-fPIC",
+        "-fvisibility=hidden",
+        *_from_environment("CFLAGS"),
+    ]
     return command + ["-Werror"] * _warnings_are_errors()
 
 
@@ -52,7 +65,7 @@ class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
         nvcc = toolchain.find_nvcc()
         architectures = toolchain.choose_architectures(nvcc) if nvcc else []
-        units, libraries = [], ["-lm"]
+        units, libraries = [], ["-lm", "-ldl", "-lpthread"]
         if nvcc:
             print(f"fusedops: building for CUDA architectures {', '.join(architectures)}")
             command = _cuda_command(nvcc, architectures)
@@ -60,11 +73,14 @@ class BuildExtension(build_ext):
             libraries += [f"-L{folder}" for folder in toolchain.cuda_library_folders(nvcc)]
             # Hidden, so that this runtime and the framework's own never mix.
             libraries += ["-lcudart_static", "-Wl,--exclude-libs,ALL"]
-            libraries += ["-lstdc++", "-ldl", "-lrt", "-lpthread"]
+            libraries += ["-lstdc++", "-lrt"]
         else:
             print("fusedops: no nvcc to use, so building the CPU back end alone", file=sys.stderr)
         command = _c_command(architectures)
-        units += [Unit(Path(source), command) for source in extension.sources]
+        units += [
+            Unit(Path(source), command + instruction_set_flags(source))
+            for source in extension.sources
+        ]
 
         # Not build_temp: pip makes that anew for each editable install.
         objects = compile_all(units, Path("build/objects"))

@@ -85,7 +85,7 @@ struct Strips : Rules<Real> {
       }
     } else {
       FO_UNROLL for (int i = 0; i < kCount; ++i) {
-        scores[i] = R::fo_scaled_score(&r, token.scale, logits[i]);
+        scores[i] = R::fo_scaled_score(token.scale, logits[i]);
         slopes[i] = 1;
       }
     }

@@ -148,12 +148,33 @@ def try_logsumexp_backward(input: object, upstream: object, dim: int, /) -> Any:
 def try_softmax_backward(result: object, upstream: object, dim: int, log: bool, /) -> Any: ...
 def try_softmax(input: object, dim: object, log: bool, /) -> Any: ...
 
+# With `keep_stats`, (loss, stats, divisor).
+def try_cross_entropy(
+    input: object, target: object, ignore_index: object, form: object, keep_stats: bool, /
+) -> Any: ...
+
+# Whether it has filled `gradient`.
+def try_cross_entropy_backward(
+    input: object,
+    target: object,
+    ignore_index: int,
+    form: int,
+    upstream: object,
+    stats: object,
+    divisor: object,
+    gradient: object,
+    /,
+) -> bool: ...
+
 # Whether the kernels may take these tensors without going through PyTorch's dispatcher.
 def is_direct(*tensors: object) -> bool: ...
 def bind_torch(hooks: tuple[object, ...], /) -> None: ...
 
 # A capsule's shape, and the name of its dtype.
 def describe(capsule: object, /) -> tuple[tuple[int, ...], str]: ...
+
+# Those that the CPU back end can use here. It takes the first.
+def instruction_sets() -> list[str]: ...
 
 # For tests and tuning: see fusedops._plans.
 def override(**choices: int) -> None: ...

@@ -63,6 +63,7 @@ def main() -> int:
     cuda = _C.CUDA_ARCHITECTURES
     built = f"CPU and CUDA (architectures {cuda})" if cuda else "CPU only, built without nvcc"
     print(f"build:    fusedops {__version__}, {built}")
+    print(f"CPU:      {_C.instruction_sets()[0]}")
     if importlib.util.find_spec("torch"):
         return _with_pytorch()
     if importlib.util.find_spec("numpy"):

@@ -9,6 +9,7 @@ _NAMES = {
     "strategy": [None, "serial", "registers", "packed", "short_rows", "rows", "columns"],
     "access": [None, "vector", "scaled", "scalar", "single", "general", "wide"],
     "join": [None, "unjoined", "cluster", "grid"],
+    "instruction_set": [*_C.instruction_sets()],
 }
 _active: list[dict[str, int]] = [{}]
 

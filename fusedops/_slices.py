@@ -71,26 +71,8 @@ def logsumexp(
     return result
 
 
-def _softmax(
-    input: Array,
-    dim: Any,
-    axis: Any,
-    log: bool,
-    scale: Any,
-    bias: Any,
-    mask: Any,
-    dtype: Any,
-    out: Any,
-) -> Array:
-    if dim is _REQUIRED or axis is not _REQUIRED:
-        dim = _chosen_dim(dim, axis)
-    result: Array | None = None
-    plain = scale is None and bias is None and mask is None and dtype is None and out is None
-    if plain and is_eager_torch():
-        result = _C.try_softmax(input, dim, log)
-    if result is None:
-        result = _front_end(input).softmax(input, dim, log, scale, bias, mask, dtype, out)
-    return result
+def _softmax(input: Any, dim: Any, axis: Any, log: bool, *options: Any) -> Any:
+    return _front_end(input).softmax(input, _chosen_dim(dim, axis), log, *options)
 
 
 def softmax(
@@ -108,7 +90,13 @@ def softmax(
 
     The options are those of `logsumexp`. A masked-out entry gives 0. `out` may be `input`.
     """
-    return _softmax(input, dim, axis, False, scale, bias, mask, dtype, out)
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and axis is _REQUIRED and is_eager_torch():
+        result = _C.try_softmax(input, dim, False)
+    if result is None:
+        result = _softmax(input, dim, axis, False, scale, bias, mask, dtype, out)
+    return result
 
 
 def log_softmax(
@@ -123,4 +111,10 @@ def log_softmax(
     axis: int = _REQUIRED,
 ) -> Array:
     """The log of `softmax`, exact for large inputs too. A masked-out entry gives -inf."""
-    return _softmax(input, dim, axis, True, scale, bias, mask, dtype, out)
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and axis is _REQUIRED and is_eager_torch():
+        result = _C.try_softmax(input, dim, True)
+    if result is None:
+        result = _softmax(input, dim, axis, True, scale, bias, mask, dtype, out)
+    return result

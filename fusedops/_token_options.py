@@ -16,7 +16,7 @@ PARTIAL_FIELDS = 4
 MOST_DIMS_IN_FP32 = 6  # FO_FEW_DIMS
 
 DEFAULT_IGNORE_INDEX = -100
-_FORMS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
+FORMS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
 
 
 class TokenStats(NamedTuple):
@@ -111,7 +111,7 @@ def for_loss(
     softcap: Any,
     z_loss: Any,
 ) -> Tokens:
-    if not isinstance(reduction, str) or reduction not in _FORMS:
+    if not isinstance(reduction, str) or reduction not in FORMS:
         raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
     smoothing = _number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
@@ -122,7 +122,7 @@ def for_loss(
     if not -(2**63) <= ignored < 2**63:
         raise ValueError(f"ignore_index is {ignored}: expected one that fits 64 bits")
     number = 1.0 if scale is None else _finite("scale", scale)
-    form, penalty = _FORMS[reduction], _finite("z_loss", z_loss)
+    form, penalty = FORMS[reduction], _finite("z_loss", z_loss)
     return Tokens(
         target, weight, None, number, _softcap(softcap), form, ignored, smoothing, penalty
     )

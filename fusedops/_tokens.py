@@ -3,10 +3,11 @@
 from types import ModuleType
 from typing import Any, TypeVar
 
+from . import _C
 from . import _token_options as options_of
 from ._arguments import check_flag
 from ._chunks import workspace_limit
-from ._frameworks import is_tensor
+from ._frameworks import is_eager_torch, is_tensor
 from ._token_options import TokenStats
 
 Array = TypeVar("Array")
@@ -20,6 +21,10 @@ def _front_end(input: object, linear: bool) -> ModuleType:
     import fusedops._torch as front_ends  # absolute: it runs on every such call
 
     return front_ends.linear if linear else front_ends.tokens
+
+
+def _are_zero(first: object, second: object) -> bool:
+    return type(first) is float and type(second) is float and first == second == 0
 
 
 def cross_entropy(
@@ -46,11 +51,18 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = options_of.legacy_reduction(size_average, reduce)
+    loss: Array
+    plain = weight is None and scale is None and softcap is None and dtype is None and out is None
+    if plain and check_targets is False and is_eager_torch() and _are_zero(label_smoothing, z_loss):
+        form = options_of.FORMS.get(reduction) if type(reduction) is str else None
+        loss = _C.try_cross_entropy(input, target, ignore_index, form, False)
+        if loss is not None:
+            return loss
     check_flag("check_targets", check_targets)
     tokens = options_of.for_loss(
         target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
     )
-    loss: Array = _front_end(input, False).from_logits(input, tokens, dtype, check_targets, out)[0]
+    loss = _front_end(input, False).from_logits(input, tokens, dtype, check_targets, out)[0]
     return loss
 
 

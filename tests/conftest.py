@@ -1,11 +1,12 @@
 import ctypes
 
+import neon
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from build_support.emulator import build_emulator
-from fusedops import _plans
+from fusedops import _C, _plans
 
 settings.register_profile(
     "seeded",
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("oracle", "token_oracle", "linear_oracle")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+INSTRUCTION_SETS = _C.instruction_sets() + ["qemu"] * ("neon" not in _C.instruction_sets())
 # Few enough that small inputs need every way of splitting a slice.
 EMULATED_MULTIPROCESSORS = 4
 
@@ -45,18 +47,39 @@ def emulator():
     return ctypes.addressof(ctypes.c_void_p.in_dll(library, "fo_cuda_backend"))
 
 
+@pytest.fixture(scope="session")
+def neon_server():
+    if not neon.is_available():
+        pytest.skip(f"needs {neon.COMPILER} and {neon.QEMU}")
+    server = neon.Server()
+    yield server
+    server.process.communicate()
+
+
 def enter_backend(request):
-    if request.param != "emulated":
-        yield request.param
+    if request.param == "cuda":
+        yield "cuda"
         return
-    table = request.getfixturevalue("emulator")
-    with _plans.forced(backend=table, multiprocessors=EMULATED_MULTIPROCESSORS):
+    if request.param == "qemu":
+        with request.getfixturevalue("neon_server").standing_in():
+            yield "cpu"
+        return
+    choices = {"instruction_set": request.param}
+    if request.param == "emulated":
+        table = request.getfixturevalue("emulator")
+        choices = {"backend": table, "multiprocessors": EMULATED_MULTIPROCESSORS}
+    with _plans.forced(**choices):
         yield "cpu"
 
 
-@pytest.fixture(params=["cpu", "emulated", CUDA])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "emulated", CUDA])
 def device(request):
-    """Each back end in turn, as the device to put tensors on."""
+    """Each back end and each instruction set in turn, as the device to put tensors on."""
+    yield from enter_backend(request)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def cpu(request):
     yield from enter_backend(request)
 
 
@@ -77,8 +100,10 @@ def xp(request):
 
 
 @pytest.fixture
-def far_apart(tmp_path):
+def far_apart(request, tmp_path):
     """Makes two rows more than 2^32 elements apart. The pages in between are never touched."""
+    if "qemu" in request.node.callspec.id:
+        pytest.skip("the whole buffer would be copied to qemu")
 
     def make(device, width):
         gap = 2**32 + 8

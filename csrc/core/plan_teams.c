@@ -170,7 +170,8 @@ static void choose_splits(const sizing* s) {
   const int64_t cluster_fill = fo_floor_pow2(fo_clamp(
       to_fill, 1, fo_min((int64_t)limits->multiprocessors * 2 / blocks, limits->max_cluster)));
   int64_t cluster = fo_max(cluster_fill, to_hold);
-  while (cluster < PORTABLE_CLUSTER && ends_thinly(s, blocks * cluster * plan->threads, tiles / cluster)) {
+  while (cluster < PORTABLE_CLUSTER &&
+         ends_thinly(s, blocks * cluster * plan->threads, tiles / cluster)) {
     cluster *= 2;
   }
   const bool grid_pays =
@@ -210,7 +211,8 @@ static bool choose_tall_columns(const sizing* s) {
   }
   const int64_t largest = 2 * (int64_t)PORTABLE_CLUSTER;
   if (try_tall_columns(s, FO_WARP / 2, PORTABLE_CLUSTER)) return true;
-  if (fo_itemsize(s->planner->job->dtype[FO_INPUT]) > 2) return try_tall_columns(s, FO_WARP / 2, largest);
+  if (fo_itemsize(s->planner->job->dtype[FO_INPUT]) > 2)
+    return try_tall_columns(s, FO_WARP / 2, largest);
   return try_tall_columns(s, FO_WARP, PORTABLE_CLUSTER) || try_tall_columns(s, FO_WARP, largest);
 }
 

@@ -3,7 +3,7 @@
 //
 //   fo_real, FO_RULE    the arithmetic's type, and how a function is declared
 //   fo_exp, fo_inverse  on a fo_real
-//   fo_product          a product rounded as the stats are, so that they hold a maximum exactly
+//   fo_product          a product that is never fused with a sum, so that a maximum stays exact
 //   fo_read, fo_write   (address, dtype) to and from a fo_real; fo_read_index gives an int64_t
 //   FO_STATS_DTYPE(r)
 //   FO_ROLLED           keeps a loop from being unrolled, where that would cost registers
@@ -72,7 +72,7 @@ static inline fo_rules fo_make_rules(const fo_token_job* job) {
   r.inverse_softcap = (fo_real)(options->softcap != 0 ? 1 / options->softcap : 0);
   r.smoothing = (fo_real)options->smoothing;
   r.z_loss = (fo_real)options->z_loss;
-  r.highest = (fo_real)(slices->wide ? DBL_MAX : FLT_MAX);
+  r.highest = (fo_real)(sizeof(fo_real) == sizeof(double) ? DBL_MAX : FLT_MAX);
   for (int operand = 0; operand < FO_OPERANDS; ++operand) {
     r.dtype[operand] = (int)slices->dtype[operand];
     r.has[operand] = fo_has(slices, (fo_operand)operand);
@@ -131,8 +131,7 @@ FO_RULE fo_token fo_open_token(const fo_rules* r, char* const* at) {
   return token;
 }
 
-FO_RULE fo_real fo_scaled_score(const fo_rules* r, fo_real scale, fo_real logit) {
-  (void)r;
+FO_RULE fo_real fo_scaled_score(fo_real scale, fo_real logit) {
   return logit == -INFINITY ? logit : fo_product(logit, scale);
 }
 
@@ -146,7 +145,7 @@ FO_RULE fo_real fo_capped_score(const fo_rules* r, fo_real scale, fo_real logit,
 FO_RULE fo_real fo_score(const fo_rules* r, fo_real scale, fo_real logit, fo_real* slope) {
   if (r->softcap != 0) return fo_capped_score(r, scale, logit, slope);
   *slope = 1;
-  return fo_scaled_score(r, scale, logit);
+  return fo_scaled_score(scale, logit);
 }
 
 // The score of an index after the first, or of any when finishing. NaN if it is not here.

@@ -1,16 +1,18 @@
-// The entries of the CPU back end's table.
+// The kernels that each instruction set has, once in fp32 and once in fp64.
 #ifndef FUSEDOPS_CPU_KERNELS_H
 #define FUSEDOPS_CPU_KERNELS_H
 
 #include "core/backend.h"
 
-bool fo_cpu_run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
-                       fo_error* error);
+// The first two return false if they have no memory to work in.
+typedef struct {
+  bool (*slices)(const fo_job* job);
+  bool (*merge)(const fo_merge_job* job);
+  void (*tokens)(const fo_token_job* job);
+} fo_cpu_kernels;
 
-bool fo_cpu_run_merge(const fo_merge_job* job, const fo_merge_plan* plan, const fo_launch* launch,
-                      fo_error* error);
-
-bool fo_cpu_run_tokens(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* launch,
-                       fo_error* error);
+// An instruction set's files are compiled only for the processors that can have it.
+extern const fo_cpu_kernels fo_portable_fp32, fo_portable_fp64, fo_avx2_fp32, fo_avx2_fp64,
+    fo_avx512_fp32, fo_avx512_fp64, fo_neon_fp32, fo_neon_fp64;
 
 #endif

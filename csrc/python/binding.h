@@ -61,7 +61,9 @@ FO_FASTCALL(fo_py_is_direct);
 // Views a tensor unless a call on it needs more from PyTorch than memory and a backward function.
 typedef enum { FO_DECLINED, FO_PLAIN, FO_NEEDS_GRADIENT } fo_shortcut;
 fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
-// Runs the shortcut again inside its autograd.Function, on the same three arguments.
+bool fo_view_indices_for_shortcut(PyObject* object, fo_tensor* tensor);
+// Each runs a shortcut again inside its autograd.Function, on the same arguments.
+PyObject* fo_apply_loss_with_gradient(PyObject* const* args);
 PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args);
 // A new contiguous tensor with the shape, dtype and device that `result` names, which views it.
 PyObject* fo_new_torch_tensor(fo_tensor* result);
@@ -73,8 +75,13 @@ FO_FASTCALL(fo_py_try_logsumexp_backward);
 FO_FASTCALL(fo_py_try_softmax);
 FO_FASTCALL(fo_py_try_softmax_backward);
 
+// loss_shortcuts.c
+FO_FASTCALL(fo_py_try_cross_entropy);
+FO_FASTCALL(fo_py_try_cross_entropy_backward);
+
 // overrides.c: for tests and tuning.
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords);
+PyObject* fo_py_instruction_sets(PyObject* module, PyObject* unused);
 PyObject* fo_py_last_plan(PyObject* module, PyObject* unused);
 
 #endif

@@ -24,10 +24,13 @@ static PyMethodDef methods[] = {
     METHOD(try_logsumexp_backward, METH_FASTCALL),
     METHOD(try_softmax, METH_FASTCALL),
     METHOD(try_softmax_backward, METH_FASTCALL),
+    METHOD(try_cross_entropy, METH_FASTCALL),
+    METHOD(try_cross_entropy_backward, METH_FASTCALL),
     METHOD(is_direct, METH_FASTCALL),
     METHOD(bind_torch, METH_O),
     METHOD(describe, METH_O),
     METHOD(override, METH_VARARGS | METH_KEYWORDS),
+    METHOD(instruction_sets, METH_NOARGS),
     METHOD(last_plan, METH_NOARGS),
     {NULL, NULL, 0, NULL},
 };

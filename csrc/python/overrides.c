@@ -1,30 +1,48 @@
 // Lets tests and tuning force a plan and read the one that ran. Not safe beside other threads.
+#include "cpu/backend.h"
 #include "python/binding.h"
 
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
   (void)module;
-  static char* names[] = {
-      "strategy", "access",          "join",           "threads",     "lanes",
-      "splits",   "groups",          "resident_tiles", "max_cluster", "multiprocessors",
-      "backend",  "no_early_launch", "records",        NULL};
+  static char* names[] = {"strategy",    "access",          "join",    "threads",
+                          "lanes",       "splits",          "groups",  "resident_tiles",
+                          "max_cluster", "multiprocessors", "backend", "no_early_launch",
+                          "records",     "instruction_set", NULL};
   fo_overrides chosen = {.records = false};
   fo_plan_request* request = &chosen.request;
   PyObject* backend = NULL;
   int no_early_launch = 0;
   int records = 0;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$iiiiiiiiiiOpp", names, &request->strategy,
-                                   &request->access, &request->join, &request->threads,
-                                   &request->lanes, &request->splits, &request->groups,
-                                   &request->resident_tiles, &chosen.max_cluster,
-                                   &chosen.multiprocessors, &backend, &no_early_launch, &records)) {
+  int instruction_set = 0;
+  if (!PyArg_ParseTupleAndKeywords(
+          args, keywords, "|$iiiiiiiiiiOppi", names, &request->strategy, &request->access,
+          &request->join, &request->threads, &request->lanes, &request->splits, &request->groups,
+          &request->resident_tiles, &chosen.max_cluster, &chosen.multiprocessors, &backend,
+          &no_early_launch, &records, &instruction_set)) {
     return NULL;
   }
   chosen.cpu_stand_in = backend ? PyLong_AsVoidPtr(backend) : NULL;
   if (PyErr_Occurred()) return NULL;
+  if (!fo_cpu_instruction_set(instruction_set)) {
+    return PyErr_Format(PyExc_ValueError, "this processor has no instruction set %d",
+                        instruction_set);
+  }
+  fo_cpu_choose(instruction_set);
   chosen.no_early_launch = no_early_launch;
   chosen.records = records;
   fo_py_overrides = chosen;
   Py_RETURN_NONE;
+}
+
+PyObject* fo_py_instruction_sets(PyObject* module, PyObject* unused) {
+  (void)module, (void)unused;
+  PyObject* names = PyList_New(0);
+  for (int rank = 0; names && fo_cpu_instruction_set(rank); ++rank) {
+    PyObject* name = PyUnicode_FromString(fo_cpu_instruction_set(rank));
+    if (!name || PyList_Append(names, name) != 0) Py_CLEAR(names);
+    Py_XDECREF(name);
+  }
+  return names;
 }
 
 PyObject* fo_py_last_plan(PyObject* module, PyObject* unused) {

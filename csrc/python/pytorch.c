@@ -18,6 +18,7 @@ enum {
   WORKSPACE,
   APPLY_LOGSUMEXP,
   APPLY_SOFTMAX,
+  APPLY_LOSS,
   DTYPES,  // indexed by fo_dtype
   NAME_CURRENT_LEVEL,
   NAME_IS_META,
@@ -103,6 +104,15 @@ fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor) {
   const bool is_recorded = is_yes(PyObject_GetAttr(object, hooks[NAME_REQUIRES_GRAD])) &&
                            is_yes(PyObject_CallNoArgs(hooks[IS_GRAD_ENABLED]));
   return is_recorded ? FO_NEEDS_GRADIENT : FO_PLAIN;
+}
+
+bool fo_view_indices_for_shortcut(PyObject* object, fo_tensor* tensor) {
+  return has_plain_type(object) && view_plain(object, tensor) &&
+         (tensor->dtype == FO_I64 || tensor->dtype == FO_I32);
+}
+
+PyObject* fo_apply_loss_with_gradient(PyObject* const* args) {
+  return PyObject_CallFunctionObjArgs(hooks[APPLY_LOSS], args[0], args[1], args[2], args[3], NULL);
 }
 
 PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args) {

@@ -49,7 +49,7 @@ def operand_gradients(
         shape, dtype = ctx.operands[operand]
         if shape == ctx.shape:
             return gradient_times(factor, number, dtype)
-        working = working_dtype(dtype, upstream)
+        working = working_dtype(dtype, upstream, input, scale)
         return gradient_times(factor, number, working).sum_to_size(shape).to(dtype)
 
     to_scale = gradient_of(1, input, 1.0) if needs[1] else None
@@ -62,7 +62,8 @@ def operand_gradients(
             to_input is not None
             and unscaled
             and to_input.shape == ctx.shape
-            and to_input.dtype == (dtype if shape == ctx.shape else working_dtype(dtype, upstream))
+            and to_input.dtype
+            == (dtype if shape == ctx.shape else working_dtype(dtype, upstream, input, scale))
         ):
             to_bias = to_input.sum_to_size(shape).to(dtype)
         else:

@@ -1,4 +1,4 @@
-"""Autograd for the calls that csrc/python/shortcuts.c takes, with the least Python possible."""
+"""Autograd for the calls that the shortcuts in csrc/python take, with the least Python possible."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _C
-from . import logsumexp, softmax
+from .._token_options import Tokens
+from . import logsumexp, softmax, token_operators
 
 
 class FusedLogsumexp(torch.autograd.Function):
@@ -50,8 +51,31 @@ class FusedSoftmax(torch.autograd.Function):
         return result, None, None
 
 
+class FusedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, target: Tensor, ignore_index: int, form: int) -> Any:
+        loss, stats, divisor = _C.try_cross_entropy(input, target, ignore_index, form, True)
+        ctx.save_for_backward(input, target, stats, divisor)
+        ctx.options = ignore_index, form
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        (input, target, stats, divisor), (ignore_index, form) = ctx.saved_tensors, ctx.options
+        result = torch.empty_like(input)
+        if is_dynamo_compiling() or not _C.try_cross_entropy_backward(
+            input, target, ignore_index, form, upstream, stats, divisor, result
+        ):
+            tokens = Tokens(target, None, None, 1.0, 0.0, form, ignore_index, 0.0, 0.0)
+            result = token_operators.gradient(
+                input, 1, *tokens, stats, divisor, upstream, None, None, True, False
+            )[0]
+        return result, None, None, None
+
+
 # Function.apply's Python wrapper only looks for torch.func, which the shortcut has ruled out.
 APPLIES = (
     super(torch.autograd.Function, FusedLogsumexp).apply,  # type: ignore[misc]
     super(torch.autograd.Function, FusedSoftmax).apply,  # type: ignore[misc]
+    super(torch.autograd.Function, FusedCrossEntropy).apply,  # type: ignore[misc]
 )

@@ -1,0 +1,48 @@
+// AVX2 with FMA and F16C: see types.h.
+#include <immintrin.h>
+
+#define FO_VECTOR_SIZE 32
+#include "cpu/isa/types.h"
+
+#define X86(name) BY_WIDTH(_mm256_##name##_ps, _mm256_##name##_pd)
+
+INLINE void leave_vectors(void) { _mm256_zeroupper(); }
+
+INLINE vec fused(vec a, vec b, vec c) { return X86(fmadd)(a, b, c); }
+INLINE vec larger(vec x, vec other) { return X86(max)(x, other); }
+
+// Each lane beside the one `bytes` away.
+#define SWAPPED(x, bytes)                                                     \
+  ((vec)((bytes) == 16  ? _mm256_permute2f128_ps((__m256)(x), (__m256)(x), 1) \
+         : (bytes) == 8 ? _mm256_permute_ps((__m256)(x), 0x4e)                \
+                        : _mm256_permute_ps((__m256)(x), 0xb1)))
+
+INLINE real largest_lane(vec x) {
+  x = larger(x, SWAPPED(x, 16));
+  x = larger(x, SWAPPED(x, 8));
+  return BY_WIDTH(larger(x, SWAPPED(x, 4)), x)[0];
+}
+
+INLINE real sum_of_lanes(vec x) {
+  x += SWAPPED(x, 16);
+  x += SWAPPED(x, 8);
+  return BY_WIDTH((x + SWAPPED(x, 4)), x)[0];
+}
+
+INLINE __m256i first_lanes(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count * (FO_REAL_BYTES / 4)),
+                            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+INLINE vec load_some(const char* from, int count) {
+  return X86(maskload)((const void*)from, first_lanes(count));
+}
+
+INLINE void store_some(char* to, vec x, int count) {
+  X86(maskstore)((void*)to, first_lanes(count), x);
+}
+
+#if FO_REAL_BYTES == 4
+INLINE vec widen_halves(halves x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE halves narrow_halves(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#endif

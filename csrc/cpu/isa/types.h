@@ -1,0 +1,38 @@
+// The types that the kernels are written in, from FO_REAL_BYTES and FO_VECTOR_SIZE.
+//
+// An instruction set's header sets the second, includes this, and defines what C's vector
+// operators lack:
+//   fused(a, b, c)              a * b + c
+//   larger(x, other)            `other` where x is NaN
+//   largest_lane, sum_of_lanes
+//   load_some, store_some       the first lanes, touching no other memory; the rest load as 0
+//   leave_vectors               what a thread must do before it returns to other code
+//   widen_halves, narrow_halves fp16, in fp32 only
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "core/tensor.h"
+
+#if FO_REAL_BYTES == 8
+typedef double real;
+typedef uint64_t real_bits;
+#define BY_WIDTH(fp32, fp64) fp64
+#else
+typedef float real;
+typedef uint32_t real_bits;
+#define BY_WIDTH(fp32, fp64) fp32
+#endif
+
+#define REAL_DTYPE BY_WIDTH(FO_F32, FO_F64)
+#define HIGHEST BY_WIDTH(FLT_MAX, DBL_MAX)
+// UBSan checks these.
+#define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable())
+#define INLINE static inline __attribute__((always_inline))
+
+enum { LANES = FO_VECTOR_SIZE / FO_REAL_BYTES };
+
+typedef real vec __attribute__((vector_size(FO_VECTOR_SIZE)));
+typedef real_bits bits __attribute__((vector_size(FO_VECTOR_SIZE)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));

@@ -1,0 +1,196 @@
+// merge_attention. The weights of neighbouring rows are found together, a lane each.
+
+enum { HEAD_VECTORS = 4, PARTS_ON_THE_STACK = 32 };
+
+// One state's share of a vector of rows.
+typedef struct {
+  char *values, *lse;
+  int64_t head_step, row_step, lse_step;
+  int values_dtype, lse_dtype;
+} merge_place;
+
+typedef struct {
+  merge_place place;
+  vec lse, weight, dot;
+} merge_part;
+
+typedef struct {
+  const fo_merge_job* job;
+  int64_t index[FO_MAX_DIMS];
+  int rows;
+  merge_part* parts;
+} merge_rows;
+
+typedef struct {
+  const fo_merge_job* job;
+  int64_t line, units_a_line;
+  atomic_bool has_failed;
+} merge_run;
+
+static merge_place locate(const merge_rows* r, const fo_states* states, int state) {
+  const int64_t* pointers = &r->job->table[states->pointers + state * states->pointers_step];
+  const int64_t* layout = &r->job->table[states->layout + state * states->layout_step];
+  const int64_t* strides = layout + FO_ROW_STRIDES;
+  int64_t values = pointers[0] + state * states->values_stride;
+  int64_t lse = pointers[1] + state * states->lse_stride;
+  for (int64_t d = 0; d < r->job->ndim; ++d) {
+    values += r->index[d] * strides[2 * d];
+    lse += r->index[d] * strides[2 * d + 1];
+  }
+  const bool has_rows = r->job->ndim > 0;
+  return (merge_place){pointer(values),           pointer(lse),
+                       layout[FO_HEAD_STRIDE],    has_rows ? strides[0] : 0,
+                       has_rows ? strides[1] : 0, (int)layout[FO_VALUES_DTYPE],
+                       (int)layout[FO_LSE_DTYPE]};
+}
+
+INLINE vec read_lses(const merge_rows* r, const merge_place* at) {
+  return read_vector(at->lse, at->lse_step, at->lse_dtype, r->rows);
+}
+
+INLINE void write_lses(const merge_rows* r, const merge_place* at, vec lses) {
+  write_vector(at->lse, at->lse_step, at->lse_dtype, r->rows, lses);
+}
+
+INLINE vec read_values(const merge_place* at, int row, int64_t first, int64_t head) {
+  return read_vector(at->values + row * at->row_step + first * at->head_step, at->head_step,
+                     at->values_dtype, (int)fo_min(head - first, LANES));
+}
+
+INLINE void write_values(const merge_place* at, int row, int64_t first, int64_t head, vec x) {
+  write_vector(at->values + row * at->row_step + first * at->head_step, at->head_step,
+               at->values_dtype, (int)fo_min(head - first, LANES), x);
+}
+
+INLINE real log_of_base(const fo_merge_job* job) {
+  return (real)(job->log2_base * 0.6931471805599453);
+}
+
+// Returns the merged LSEs.
+static vec weigh_parts(const merge_rows* r) {
+  const fo_merge_job* job = r->job;
+  merge_part* const end = r->parts + job->parts;
+  vec top = SPLAT(-HIGHEST);
+  vec sum = SPLAT(0);
+  for (merge_part* part = r->parts; part < end; ++part) {
+    part->place = locate(r, &job->inputs, (int)(part - r->parts));
+    const vec lse = read_lses(r, &part->place);
+    part->lse = CHOOSE(lse == INFINITY, -lse, lse);
+    top = larger(part->lse, top);
+  }
+  for (merge_part* part = r->parts; part < end; ++part) {
+    part->weight = exponential((part->lse - top) * log_of_base(job));
+    sum += part->weight;
+  }
+  for (merge_part* part = r->parts; part < end; ++part) {
+    part->weight = CHOOSE(part->lse == -INFINITY, SPLAT(0), part->weight / sum);
+  }
+  return top + logarithm(sum) / log_of_base(job);
+}
+
+INLINE void merge_values(const merge_rows* r, const merge_place* result, int row, int64_t first,
+                         int vectors) {
+  const int64_t head = r->job->head;
+  vec totals[HEAD_VECTORS] = {{0}};
+  for (const merge_part* part = r->parts; part < r->parts + r->job->parts; ++part) {
+    if (part->lse[row] == -INFINITY) continue;
+    const merge_place* at = &part->place;
+    const vec weight = SPLAT(part->weight[row]);
+    if (vectors == HEAD_VECTORS && is_native(at->head_step, at->values_dtype)) {
+      const char* from = at->values + row * at->row_step + first * (int64_t)sizeof(real);
+      for (int64_t k = 0; k < HEAD_VECTORS; ++k) {
+        totals[k] = fused(weight, load_whole(from + k * sizeof(vec)), totals[k]);
+        __builtin_prefetch(pointer((intptr_t)(from + k * sizeof(vec)) + at->row_step));
+      }
+      continue;
+    }
+    for (int64_t k = 0; k < vectors; ++k) {
+      totals[k] = fused(weight, read_values(at, row, first + k * LANES, head), totals[k]);
+    }
+  }
+  for (int64_t k = 0; k < vectors; ++k)
+    write_values(result, row, first + k * LANES, head, totals[k]);
+}
+
+static void merge_forward(const merge_rows* r) {
+  const int64_t head = r->job->head;
+  const int64_t at_once = (int64_t)HEAD_VECTORS * LANES;
+  const vec lses = weigh_parts(r);
+  const merge_place result = locate(r, &r->job->merged, 0);
+  for (int row = 0; row < r->rows; ++row) {
+    int64_t first = 0;
+    for (; first + at_once <= head; first += at_once)
+      merge_values(r, &result, row, first, HEAD_VECTORS);
+    for (; first < head; first += LANES) merge_values(r, &result, row, first, 1);
+  }
+  write_lses(r, &result, lses);
+}
+
+// Writes the gradient of a part's values, and finds each row's product with the upstream gradient.
+static void differentiate_values(const merge_rows* r, const merge_place* upstream, int index) {
+  const fo_merge_job* job = r->job;
+  const merge_place gradient = locate(r, &job->gradients, index);
+  merge_part* part = &r->parts[index];
+  part->dot = SPLAT(0);
+  for (int row = 0; row < r->rows; ++row) {
+    const bool is_empty = part->lse[row] == -INFINITY;
+    vec dot = SPLAT(0);
+    for (int64_t first = 0; first < job->head; first += LANES) {
+      const vec pull = is_empty ? SPLAT(0) : read_values(upstream, row, first, job->head);
+      if (job->gradients.has_lse && !is_empty)
+        dot = fused(pull, read_values(&part->place, row, first, job->head), dot);
+      if (job->gradients.has_values)
+        write_values(&gradient, row, first, job->head, pull * part->weight[row]);
+    }
+    part->dot[row] = sum_of_lanes(dot);
+  }
+}
+
+static void merge_backward(const merge_rows* r) {
+  const fo_merge_job* job = r->job;
+  const merge_place upstream = locate(r, &job->merged, 0);
+  weigh_parts(r);
+  vec mean = SPLAT(0);
+  for (int i = 0; i < job->parts; ++i) {
+    differentiate_values(r, &upstream, i);
+    mean = fused(r->parts[i].weight, r->parts[i].dot, mean);
+  }
+  for (int i = 0; job->gradients.has_lse && i < job->parts; ++i) {
+    const merge_part* part = &r->parts[i];
+    const merge_place gradient = locate(r, &job->gradients, i);
+    const vec pull = (part->dot - mean) * log_of_base(job) + read_lses(r, &upstream);
+    write_lses(r, &gradient, CHOOSE(part->lse == -INFINITY, SPLAT(0), part->weight * pull));
+  }
+}
+
+static void merge_units(int64_t begin, int64_t end, void* context) {
+  merge_run* run = context;
+  const fo_merge_job* job = run->job;
+  merge_part few[PARTS_ON_THE_STACK];
+  merge_part* many = NULL;
+  if (job->parts > PARTS_ON_THE_STACK) {
+    many = aligned_alloc(sizeof(vec), job->parts * sizeof(merge_part));
+    if (!many) {
+      atomic_store(&run->has_failed, true);
+      return;
+    }
+  }
+  merge_rows r = {.job = job, .parts = many ? many : few};
+  for (int64_t unit = begin; unit < end; ++unit) {
+    r.index[0] = unit % run->units_a_line * LANES;
+    r.rows = (int)fo_min(run->line - r.index[0], LANES);
+    int64_t outer = unit / run->units_a_line;
+    for (int d = 1; d < job->ndim; outer /= job->table[d++]) r.index[d] = outer % job->table[d];
+    (job->backward ? merge_backward : merge_forward)(&r);
+  }
+  free(many);
+}
+
+static bool run_merge(const fo_merge_job* job) {
+  if (job->rows == 0) return true;
+  const int64_t line = job->ndim > 0 ? job->table[0] : 1;
+  merge_run run = {job, line, fo_ceil_div(line, LANES), false};
+  const int64_t elements = fo_min(line, LANES) * (job->head + 1) * job->parts;
+  in_parallel(job->rows / line * run.units_a_line, elements, merge_units, &run);
+  return !atomic_load(&run.has_failed);
+}
