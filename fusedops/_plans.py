@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from . import _C
 
-_NAMES = {
+_NAMES: dict[str, list[str | None]] = {
     "strategy": [None, "serial", "registers", "packed", "short_rows", "rows", "columns"],
     "access": [None, "vector", "scaled", "scalar", "single", "general", "wide"],
     "join": [None, "unjoined", "cluster", "grid"],

@@ -42,9 +42,8 @@ def planning_for(limits, accepts=lambda plan: True):
         error_kind[0] = LAUNCH_SHAPE_ERROR
         return accepts(_plans.last())
 
-    table = (ctypes.c_void_p * 3)(
-        *[ctypes.cast(f, ctypes.c_void_p) for f in (get_limits, run_slices)]
-    )
+    entries = get_limits, run_slices, None, run_slices  # the last takes the operators on logits
+    table = (ctypes.c_void_p * 4)(*[ctypes.cast(each, ctypes.c_void_p) for each in entries])
     with _plans.forced(backend=ctypes.addressof(table)):
         yield
 
@@ -58,14 +57,19 @@ def plan_of(operator, shape, dim, dtype=torch.float32, **options):
 def test_plans_keep_to_the_limits(limits):
     lengths = [n + odd for n in (2, 20, 500, 6000, 70_000, 1_000_000) for odd in (0, 1)]
     dtypes = [torch.bfloat16, torch.float32, torch.float64]
+
+    def loss(logits, dim):
+        logits = logits.movedim(dim, 1)
+        return fusedops.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.int64))
+
     with planning_for(limits):
         for length, others, dim, dtype, operator in itertools.product(
-            lengths, (1, 7, 200), (0, 1), dtypes, (fusedops.logsumexp, fusedops.softmax)
+            lengths, (1, 7, 200), (0, 1), dtypes, (fusedops.logsumexp, fusedops.softmax, loss)
         ):
             plan = plan_of(operator, (others, length) if dim else (length, others), dim, dtype)
             assert plan["shared_bytes"] <= limits.shared_per_block
             assert plan["join"] != "cluster" or plan["splits"] <= limits.max_cluster
-            assert (plan["workspace_bytes"] > 0) == (plan["join"] == "grid")
+            assert (plan["workspace_bytes"] > 0) == (plan["join"] == "grid" or operator is loss)
             if plan["join"] == "grid":
                 side_by_side = -(-plan["blocks"] // limits.multiprocessors)
                 assert side_by_side <= 4
@@ -89,6 +93,22 @@ def test_a_few_long_rows_fill_the_chip(operator):
     with planning_for(H100):
         assert plan_of(operator, (8, 128_256), 1)["blocks"] >= 128
         assert plan_of(operator, (1, 10_000_000), 1)["blocks"] >= 2 * H100.multiprocessors
+
+
+@pytest.mark.parametrize("height", [513, 4097, 8192, 16_384])
+def test_hopper_holds_tall_columns_in_few_blocks(height):
+    with planning_for(H100):
+        plan = plan_of(
+            fusedops.softmax, (height, 65_536 * 4096 // height // 64 * 64), 0, torch.bfloat16
+        )
+    held = plan["splits"] * plan["lanes"] * plan["resident_tiles"] * 4
+    assert height <= held < 1.2 * height and plan["resident_tiles"] >= 8
+
+
+def test_a_thin_last_wave_is_split():
+    with planning_for(H100):
+        plan = plan_of(fusedops.logsumexp, (640, 393_216), 1, torch.bfloat16)
+    assert plan["blocks"] >= 4 * 4 * H100.multiprocessors
 
 
 def test_a_refused_launch_is_planned_again_without_waiting_blocks():

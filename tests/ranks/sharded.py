@@ -269,6 +269,12 @@ def ranks_compile_and_transform(device):
         compare(partial(function, x), partial(theirs, x), operands[1:], [part])
 
 
+def ranks_opcheck(device):
+    group, ops = dist.group.WORLD.group_name, torch.ops.fusedops
+    for operator in (ops.gathered, ops.own_part, ops.summed, ops.shared):
+        torch.library.opcheck(operator, (random((SIZE, 3), torch.float64, device), group))
+
+
 def ranks_wait_for_nothing(device):
     if dist.get_backend() != "nccl":
         return

@@ -186,7 +186,7 @@ static bool run_slices(const fo_job* job) {
   run.strips = run.walk.strips * layout->segments;
   const int64_t units = count_units(layout, run.width);
   const int64_t elements = fo_min(run.width, layout->kept[0].size) * length;
-  if (units < ENOUGH_ITEMS && elements >= 2 * FO_PARALLEL_GRAIN) {
+  if (units < ENOUGH_ITEMS && elements / FO_PARALLEL_GRAIN >= 2) {
     run.pieces =
         fo_min(fo_min(fo_ceil_div(ENOUGH_ITEMS, units), elements / FO_PARALLEL_GRAIN), run.strips);
   }
