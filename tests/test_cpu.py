@@ -123,7 +123,8 @@ def test_it_follows_set_num_threads(threads):
     assert min(share_of_this_thread(4) for _ in range(3)) < 0.7 * share_of_this_thread(1)
 
 
-def test_the_gil_is_released():
+def test_the_gil_is_released(threads):
+    threads(1)
     x, ticks = torch.zeros(1, 4096).expand(100_000, 4096), 0
     worker = threading.Thread(target=fusedops.logsumexp, args=(x, 1))
     worker.start()
