@@ -1,6 +1,7 @@
 """Questions about PyTorch that are answered without importing it."""
 
 import sys
+from numbers import Real
 from typing import Any
 
 _torch: Any = None
@@ -26,5 +27,7 @@ def is_tensor(value: object) -> bool:
     return _has_torch() and isinstance(value, _torch.Tensor)
 
 
-def is_symbolic_number(value: object) -> bool:
+def is_number(value: object) -> bool:
+    if isinstance(value, (float, int, Real)):
+        return True
     return _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))

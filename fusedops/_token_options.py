@@ -2,12 +2,11 @@
 
 import math
 import warnings
-from numbers import Real
 from typing import Any, NamedTuple
 
 from . import _arguments
 from ._arguments import type_name
-from ._frameworks import is_symbolic_number
+from ._frameworks import is_number
 
 # As in csrc/core/token_job.h.
 FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
@@ -66,12 +65,8 @@ def index_name(form: int) -> str:
     return "target" if is_loss(form) else "index"
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (float, int, Real)) or is_symbolic_number(value)
-
-
 def _number(name: str, value: Any) -> float:
-    if not _is_number(value):
+    if not is_number(value):
         raise TypeError(f"{name} is of type {type_name(value)}: expected a number")
     return float(value)
 
@@ -131,7 +126,7 @@ def for_loss(
 def for_logprobs(index: Any, scale: Any, softcap: Any, entropy: Any) -> Tokens:
     _arguments.check_flag("entropy", entropy)
     number = 1.0
-    if _is_number(scale):
+    if is_number(scale):
         scale, number = None, _finite("scale", scale)
     form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
     return Tokens(index, None, scale, number, _softcap(softcap), form, 0, 0.0, 0.0)

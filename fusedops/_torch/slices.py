@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _C, _arguments
+from .._frameworks import is_number
 from . import scores, tensors
 from .hooks import KERNEL_DTYPES, workspace
 from .logsumexp import forward as logsumexp_operator
@@ -28,7 +28,7 @@ class _Scores:
         if isinstance(scale, Tensor):
             scale = tensors.beside("scale", scale, input)
             self.floats.append(scale)
-        elif isinstance(scale, (float, int, Real, torch.SymFloat, torch.SymInt)):
+        elif is_number(scale):
             scale, number = None, float(scale)
         elif scale is not None:
             given = _arguments.type_name(scale)
@@ -50,9 +50,7 @@ class _Scores:
         natural = self.natural_dtype or torch.get_default_dtype()
         if out is not None:
             tensors.check_tensor("out", out, "input", self.input)
-            if dtype is not None and out.dtype != dtype:
-                raise RuntimeError(f"out has dtype {out.dtype}: expected {dtype}, as dtype says")
-            dtype = out.dtype
+            dtype = tensors.dtype_of_out(out, dtype)
         elif dtype is None:
             return tensors.autocast_dtype(natural, self.input)
         if not (dtype.is_complex or (dtype.is_floating_point and not natural.is_complex)):

@@ -30,6 +30,12 @@ def check_dtype(dtype: Any) -> None:
         raise TypeError(f"dtype is of type {type_name(dtype)}: expected a torch.dtype")
 
 
+def dtype_of_out(out: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None and out.dtype != dtype:
+        raise RuntimeError(f"out has dtype {out.dtype}: expected {dtype}, as dtype says")
+    return out.dtype
+
+
 def beside(name: str, operand: Any, input: Tensor) -> Tensor:
     """As in PyTorch's arithmetic, a 0-d tensor on the CPU goes with any device."""
     if isinstance(operand, Tensor) and operand.ndim == 0 and operand.is_cpu and not input.is_cpu:

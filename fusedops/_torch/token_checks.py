@@ -25,9 +25,7 @@ def result_dtype(logits: torch.dtype, like: Tensor, form: int, dtype: Any, out: 
     if not is_loss(form):
         return working_dtype(logits)
     if isinstance(out, Tensor):
-        if dtype is not None and out.dtype != dtype:
-            raise RuntimeError(f"out has dtype {out.dtype}: expected {dtype}, as dtype says")
-        dtype = out.dtype
+        dtype = tensors.dtype_of_out(out, dtype)
     if dtype is None:
         return torch.float32 if logits.itemsize == 2 and is_autocasting(like) else logits
     if not dtype.is_floating_point:
@@ -43,7 +41,7 @@ def _floats(name: str, operand: Tensor, working: torch.dtype) -> Tensor:
     return operand if is_fine else operand.to(working)
 
 
-def has_probabilities(tokens: Tokens, logits: Shape) -> bool:
+def _has_probabilities(tokens: Tokens, logits: Shape) -> bool:
     target = tokens.indices
     if not (is_loss(tokens.form) and isinstance(target, Tensor) and target.is_floating_point()):
         return False
@@ -70,7 +68,7 @@ def checked(
     index, weight, scale = tokens[:3]
     shape, working = _token_shapes.without(logits, dim), working_dtype(dtype, first)
     tensors.check_tensor(index_name(tokens.form), index, "input", first)
-    is_soft = has_probabilities(tokens, logits)
+    is_soft = _has_probabilities(tokens, logits)
     if is_soft and tokens.group is not None:
         raise NotImplementedError(
             "target holds probabilities: across ranks, expected class indices"
