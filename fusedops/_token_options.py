@@ -13,6 +13,7 @@ FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
 EACH_LOSS, MEAN_LOSS, TOTAL_LOSS, LOGPROBS, LOGPROBS_AND_ENTROPY = range(5)
 PARTIAL_FIELDS = 4
 MOST_DIMS_IN_FP32 = 6  # FO_FEW_DIMS
+MOST_DIMS = 64  # FO_MAX_DIMS
 
 DEFAULT_IGNORE_INDEX = -100
 FORMS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
@@ -42,15 +43,43 @@ class Tokens(NamedTuple):
     group: str | None = None
     vocab_start: int = 0
     check_targets: bool = False
+    num_classes: int | None = None
 
 
 KERNEL_FIELDS = Tokens._fields.index("group")
 EQUAL_SHARDS = -1  # as vocab_start
+_FARTHEST_START = 2**62
+_FP32_UNDERFLOW, _FP32_OVERFLOW = 2.0**-150, 2.0**128 - 2.0**103  # these round to 0 and to inf
 
 
-def across(local: Tokens, group: str, vocab_start: int, check_targets: bool) -> Tokens:
-    fields: list[Any] = [*local[:KERNEL_FIELDS], group, vocab_start, check_targets]
+def across(
+    local: Tokens, group: str, start: int | None, check_targets: bool, num_classes: int | None
+) -> Tokens:
+    """Any `start` is kept, a negative one below EQUAL_SHARDS, for the exchange to report."""
+    if start is None:
+        start = EQUAL_SHARDS
+    else:
+        start = min(start, _FARTHEST_START) if start >= 0 else max(start - 1, -_FARTHEST_START)
+    fields: list[Any] = [*local[:KERNEL_FIELDS], group, start, check_targets, num_classes]
     return Tokens(*fields)
+
+
+def given_start(vocab_start: int) -> int:
+    return vocab_start + 1 if vocab_start < 0 else vocab_start
+
+
+def check_range(tokens: Tokens, in_fp64: bool) -> None:
+    """Refuses the numbers that the arithmetic can't hold, as csrc/ops/tokens.c does."""
+    softcap, scale = tokens.softcap, abs(tokens.scale_number)
+    if in_fp64:
+        if 0 < softcap <= 2.0**-1024:  # its inverse overflows
+            raise ValueError(f"softcap is {softcap:g}: expected more than 2^-1024")
+    elif softcap and not 2.0**-100 <= softcap <= 2.0**100:
+        raise ValueError(f"softcap is {softcap:g}: expected 2^-100 to 2^100, in float32 arithmetic")
+    elif scale >= _FP32_OVERFLOW or 0 < scale <= _FP32_UNDERFLOW:
+        raise ValueError(f"scale is {tokens.scale_number:g}: expected one that float32 can hold")
+    elif abs(tokens.z_loss) >= _FP32_OVERFLOW:
+        raise ValueError(f"z_loss is {tokens.z_loss:g}: expected one that float32 can hold")
 
 
 def is_loss(form: int) -> bool:

@@ -48,14 +48,19 @@ def _check_local(name: str, value: Any) -> None:
     tensors.check_tensor(name, value, name, value)
 
 
-def _sharded(local: Tokens, group: Any, vocab_start: Any, check_targets: bool = False) -> Tokens:
-    start = _token_options.EQUAL_SHARDS
+def _sharded(
+    local: Tokens, group: Any, vocab_start: Any, num_classes: Any, check_targets: bool = False
+) -> Tokens:
     if vocab_start is not None:
-        start = _arguments.index(vocab_start, "an int", "vocab_start")
-        if not 0 <= start < 2**61:
-            raise ValueError(f"vocab_start is {start}: expected a class, from 0")
+        vocab_start = _arguments.index(vocab_start, "an int", "vocab_start")
+    if num_classes is not None:
+        num_classes = _arguments.index(num_classes, "an int", "num_classes")
+        if not 0 <= num_classes < 2**61:
+            raise ValueError(f"num_classes is {num_classes}: expected a count, from 0")
+        if isinstance(local.weight, Tensor):
+            _arguments.check_shape("weight", local.weight.shape, (num_classes,))
     _arguments.check_flag("check_targets", check_targets)
-    return _token_options.across(local, _name_of(group), start, check_targets)
+    return _token_options.across(local, _name_of(group), vocab_start, check_targets, num_classes)
 
 
 def logsumexp(input: Tensor, group: Any = None) -> Tensor:
@@ -98,17 +103,20 @@ def cross_entropy(
     out: Tensor | None = None,
     group: Any = None,
     vocab_start: int | None = None,
+    num_classes: int | None = None,
 ) -> Tensor:
     """`fusedops.cross_entropy`, where this rank's logits are the classes from `vocab_start` on.
 
     Without it, the shards are equal and in rank order. `target` and `weight` are the same on every
-    rank, and cover the whole vocabulary.
+    rank, and cover the whole vocabulary. With `num_classes`, the shards must add up to it.
     """
     _check_local("input", input)
     if size_average is not None or reduce is not None:
         reduction = _token_options.legacy_reduction(size_average, reduce)
     options = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
-    sharded = _sharded(_token_options.for_loss(*options), group, vocab_start, check_targets)
+    sharded = _sharded(
+        _token_options.for_loss(*options), group, vocab_start, num_classes, check_targets
+    )
     return tokens.from_logits(input, sharded, dtype, False, out)[0]  # type: ignore[no-any-return]
 
 
@@ -122,11 +130,12 @@ def token_logprobs(
     out: Any = None,
     group: Any = None,
     vocab_start: int | None = None,
+    num_classes: int | None = None,
 ) -> TokenStats:
     """`fusedops.token_logprobs`, with the classes sharded as in `cross_entropy`."""
     _check_local("logits", logits)
     sharded = _sharded(
-        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start
+        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
     )
     return TokenStats(*tokens.from_logits(logits, sharded, None, False, out))
 
@@ -152,6 +161,7 @@ def linear_cross_entropy(
     out: Tensor | None = None,
     group: Any = None,
     vocab_start: int | None = None,
+    num_classes: int | None = None,
 ) -> Tensor:
     """`fusedops.linear_cross_entropy`, where this rank has the head's rows from `vocab_start` on.
 
@@ -161,7 +171,9 @@ def linear_cross_entropy(
     _check_local("linear_weight", linear_weight)
     _arguments.check_flag("skip_ignored", skip_ignored)
     given = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
-    sharded = _sharded(_token_options.for_loss(*given), group, vocab_start, check_targets)
+    sharded = _sharded(
+        _token_options.for_loss(*given), group, vocab_start, num_classes, check_targets
+    )
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
     loss: Tensor = linear.from_head(*head, sharded, dtype, False, skip_ignored, out)[0]
     return loss
@@ -180,12 +192,13 @@ def linear_token_logprobs(
     out: Any = None,
     group: Any = None,
     vocab_start: int | None = None,
+    num_classes: int | None = None,
 ) -> TokenStats:
     """`fusedops.linear_token_logprobs`, with the head sharded as in `linear_cross_entropy`."""
     _check_local("input", input)
     _check_local("linear_weight", linear_weight)
     sharded = _sharded(
-        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start
+        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
     )
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
     return TokenStats(*linear.from_head(*head, sharded, None, False, False, out))

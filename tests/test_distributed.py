@@ -63,6 +63,13 @@ def test_ranks(tmp_path, backend, device, size):
     assert printed.count("checks passed") == size * len(modules)
 
 
+@pytest.mark.parametrize(("backend", "device", "size"), GROUPS)
+def test_ranks_that_differ(tmp_path, backend, device, size):
+    program = [sys.executable, "-m", "ranks.main", backend, device, str(tmp_path / "store")]
+    commands = [[*program, str(size), str(rank), "unlike"] for rank in range(size)]
+    assert run_together(commands, tmp_path).count("checks passed") == size
+
+
 def test_a_mesh_of_two_dims(tmp_path):
     program = [sys.executable, "-m", "ranks.main", "gloo", "cpu", str(tmp_path / "store"), "4"]
     printed = run_together([[*program, str(rank), "dtensors"] for rank in range(4)], tmp_path)

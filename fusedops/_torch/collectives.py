@@ -34,7 +34,7 @@ def sum_in_place(values: Tensor, group: str) -> None:
         dist.all_reduce(values, group=group_named(group))
 
 
-def _no_forward_mode(*_: Any) -> Tensor:
+def no_forward_mode(*_: Any) -> Tensor:
     raise NotImplementedError("forward-mode AD can't cross ranks: expected reverse mode")
 
 
@@ -55,7 +55,7 @@ def _collective(
         f"{name}(Tensor values, str group) -> Tensor",
         allocate=lambda values, group: values.new_empty(shape(values, group_named(group).size())),
         launch=launch,
-        composed=_no_forward_mode,
+        composed=no_forward_mode,
         batched=batched,
         save=save,
         backward=lambda ctx, _, upstream: (transposed()(upstream, ctx.group), None),

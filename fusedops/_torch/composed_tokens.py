@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._token_options import EACH_LOSS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens, is_loss
+from .._token_options import (
+    EACH_LOSS,
+    LOGPROBS_AND_ENTROPY,
+    MEAN_LOSS,
+    Tokens,
+    check_range,
+    is_loss,
+)
 from . import composed
 from .collectives import gathered, shared, summed
-from .vocabulary import first_class
+from .vocabulary import Vocabulary
 
 
 def _shared(replicated: Tensor, tokens: Tokens) -> Any:
@@ -22,6 +29,7 @@ def _sum_of_shards(local: Tensor, tokens: Tokens) -> Any:
 
 
 def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
+    check_range(tokens, logits.dtype == torch.float64)
     if tokens.scale is None and tokens.scale_number == 1 and not tokens.softcap:
         return logits
     absent = logits == -math.inf
@@ -38,19 +46,32 @@ def _lse(scores: Tensor) -> Tensor:
     return composed.logsumexp(scores, None, 1, None, None, [-1], False, scores.dtype, False)[0]
 
 
+def _log_softmax(scores: Tensor) -> Tensor:
+    return composed.softmax(scores, None, 1, None, None, [-1], True, scores.dtype)
+
+
 def _logprobs_and_lse(scores: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    if tokens.group is None:
-        return scores.log_softmax(-1), _lse(scores)
-    top = gathered(_lse(scores.detach()), tokens.group).amax(0)
-    shifted = scores - top[..., None]
-    log_sum = summed(shifted.exp().sum(-1), tokens.group).log()
-    return shifted - shared(log_sum, tokens.group)[..., None], top + log_sum
+    group = tokens.group
+    if group is None:
+        return _log_softmax(scores), _lse(scores)
+    values = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf)  # if it has none
+    top = gathered(values.amax(-1), group).amax(0)[..., None]
+    # A score above all others stays out of the sum, and the others are taken against it. Then
+    # neither the small terms nor its own gradient are a difference of two numbers near 1.
+    is_top = scores == top
+    has_leader = summed(is_top.sum(-1), group) == 1
+    leads, shifted = is_top & has_leader[..., None], scores - top
+    lead = summed(torch.where(leads, shifted, 0).sum(-1), group)  # 0, for its gradient
+    shifted = torch.where(leads, 0, shifted - shared(lead, group)[..., None])
+    others = summed(torch.where(leads, 0, shifted.exp()).sum(-1), group)
+    log_sum = torch.where(has_leader, others, others - 1).log1p()
+    return shifted - shared(log_sum, group)[..., None], top[..., 0] + lead + log_sum
 
 
 def _picked(logprobs: Tensor, index: Tensor, tokens: Tokens) -> Tensor:
     """`index` is (..., K). One out of range gives NaN, or on the CPU of one rank raises."""
     width = logprobs.shape[-1]
-    index = index.long() - first_class(tokens, width)
+    index = index.long() - Vocabulary(tokens, width).first
     if index.is_cpu and tokens.group is None:
         index.new_empty(width).index_select(0, index.flatten())
     here = (index >= 0) & (index < width)
@@ -86,7 +107,8 @@ def _loss(logits: Tensor, tokens: Tokens) -> Tensor:
     scores = _scores(torch.where(counted[..., None], logits, 0), tokens)
     weighted, lse = _logprobs_and_lse(scores, tokens)
     if tokens.weight is not None:
-        weighted = weighted * tokens.weight[first_class(tokens, width) :][:width]
+        vocabulary = Vocabulary(tokens, width)
+        weighted = weighted * vocabulary.weight[vocabulary.first :][:width]
     target = torch.where(counted, tokens.indices, 0)
     losses = (tokens.smoothing - 1) * _picked(weighted, target[..., None], tokens)[..., 0]
     if tokens.smoothing:
@@ -119,7 +141,9 @@ def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> T
         target = target * (1 - tokens.smoothing) + tokens.smoothing / max(scores.shape[-1], 1)
     if tokens.weight is not None:
         target = target * tokens.weight
-    losses: Tensor = -(scores.log_softmax(-1) * target).sum(-1)
+    logprobs = _log_softmax(scores)
+    is_absent = (target == 0) & (logprobs == -math.inf)
+    losses: Tensor = -(torch.where(is_absent, 0, logprobs) * target).sum(-1)
     if tokens.z_loss:
         losses = losses + tokens.z_loss * _lse(scores) ** 2
     if tokens.form != EACH_LOSS:

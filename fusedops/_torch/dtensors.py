@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _merge, _slices, _token_options, _token_shapes
 from .._arguments import Shape, reduced_shape
 from .._merge_arguments import LISTED
-from .._token_options import EQUAL_SHARDS, MEAN_LOSS, TOTAL_LOSS, Tokens, is_loss, is_reduced
+from .._token_options import MEAN_LOSS, TOTAL_LOSS, Tokens, is_loss, is_reduced
 from . import across_ranks, composed_tokens, tensors, token_operators
 from .collectives import gathered, summed
 from .composed import working_dtype
@@ -48,7 +48,9 @@ def _logsumexp_across(
     own, (largest, total) = logsumexp_operator(*scores, dims, True, working, True)
     top: Tensor = gathered(largest, group).amax(0)
     gradient_only = torch.where(own.isinf(), 0, own - own.detach())
-    return top + across_ranks.logsumexp((largest - top) + total.log() + gradient_only, group)
+    # The rounded sum has lost the small terms, which an LSE near 0 still has.
+    log_total = torch.where(own.abs() < 1, own.detach() - largest, total.log())
+    return top + across_ranks.logsumexp((largest - top) + log_total + gradient_only, group)
 
 
 def logsumexp(*args: Any) -> tuple[Tensor, None]:
@@ -127,8 +129,7 @@ def _on_tokens(
     )
     if split.reducing_group is not None:
         start = split.uneven_start(classes)
-        start = EQUAL_SHARDS if start is None else start
-        local = _token_options.across(local, split.reducing_group, start, False)
+        local = _token_options.across(local, split.reducing_group, start, False, None)
     if is_reduced(form) and split.other_groups:
         total = run(local._replace(form=TOTAL_LOSS), working_dtype(dtype))[0]
         sums = torch.stack([total, composed_tokens.divisor_of(local, total.dtype)])

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from .. import _C, _token_shapes
 from .._arguments import check_shape
-from .._token_options import EQUAL_SHARDS, Tokens, is_loss, is_reduced
-from . import composed_tokens, tensors, token_checks
+from .._token_options import Tokens, check_range, is_loss, is_reduced
+from . import composed_tokens, flops, tensors, token_checks
 from .hooks import KERNEL_DTYPES
 from .linear_operators import forward
+from .token_passes import stats_dtype
 from .tokens import from_logits
 
 
@@ -36,15 +37,18 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
-def _counted_rows(tokens: Tokens) -> Tensor | None:
+def _counted_rows(tokens: Tokens, is_metered: bool) -> Tensor | None:
     """None where the count can't be waited for: the result is the same with every row."""
     target: Tensor = tokens.indices
     if torch._C._are_functorch_transforms_active():
         return None
-    if not torch.compiler.is_compiling() and (
-        not _C.is_direct(target) or (target.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
-        return None
+    if not torch.compiler.is_compiling():
+        # Counting flops must not change their number.
+        is_plain = is_metered and type(target) is Tensor and not target.is_meta
+        if not (is_plain or _C.is_direct(target)):
+            return None
+        if target.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
     return (target != tokens.ignore_index).flatten().nonzero()[:, 0]
 
 
@@ -85,6 +89,7 @@ def from_head(
     tokens = token_checks.checked(
         tokens, input, shape, len(shape) - 1, dtype, check_targets and not is_split
     )
+    check_range(tokens, torch.float64 in (stats_dtype(dtype, input), tokens.indices.dtype))
     if tokens.indices.is_floating_point():
         logits = torch.nn.functional.linear(input, linear_weight, bias)
         loss = composed_tokens.soft_loss(logits, -1, tokens, dtype)
@@ -98,7 +103,8 @@ def from_head(
 
     has_kernel = dtype in KERNEL_DTYPES and tensors.has_kernel(list(operands.values()))
     operator = forward if has_kernel else forward.composed
-    rows = _counted_rows(tokens) if skip_ignored else None
+    is_metered = flops.join_counters()
+    rows = _counted_rows(tokens, is_metered) if skip_ignored else None
     needs = [
         each is not None and tensors.needs_gradient([each])
         for each in (input, linear_weight, bias, tokens.scale)
@@ -107,8 +113,6 @@ def from_head(
     def run(tokens: Tokens, dtype: torch.dtype) -> Any:
         # An exported program may never run backward.
         forms = is_reduced(tokens.form) and not _is_exporting()
-        # To form gradients, ranks exchange each chunk's states, so they must cut the same chunks.
-        forms = forms and (tokens.group is None or tokens.vocab_start == EQUAL_SHARDS)
         head = input, linear_weight, bias, rows, product_dtype, limit
         return operator(*head, *tokens, dtype, any(needs), *[forms and need for need in needs[:3]])
 

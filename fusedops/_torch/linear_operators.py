@@ -4,6 +4,7 @@ A mean or a sum forms its gradients in forward, for an upstream gradient of 1. T
 rescales and hands them over. Any other backward makes the logits again.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -22,10 +23,11 @@ from .._token_options import (
     Tokens,
     is_reduced,
 )
-from . import composed_tokens
+from . import composed_tokens, flops
 from . import token_passes as passes
-from .linear_passes import ChunkLoop, Head
-from .operator import Operator
+from .block_exchange import BlockExchange
+from .collectives import group_named
+from .linear_passes import ChunkLoop, Head, bytes_a_token, plan
 from .products import rescaled
 from .vocabulary import Vocabulary
 
@@ -62,7 +64,7 @@ def _allocate(*args: Any) -> tuple[Any, ...]:
 
 def _fp16_gain(tokens: Tokens, like: Tensor) -> Tensor:
     """The upstream gradient that lifts the logits' gradient to the top of fp16's range."""
-    bound = torch.full_like(like, 2 * _LARGEST_FP16_LSE * abs(tokens.z_loss))
+    bound = torch.full_like(like, abs(tokens.z_loss)) * (2 * _LARGEST_FP16_LSE)
     has_weights = tokens.weight is not None and tokens.weight.numel() > 0
     bound += tokens.weight.abs().max() if has_weights else 1
     return _FP16_ROOM / (bound * abs(tokens.scale_number)).clamp(min=1e-20)
@@ -96,45 +98,74 @@ def _complete_input_gradient(whole: Tensor | None, own: Tensor | None, tokens: T
 def _launch(*args: Any) -> None:
     head, tokens, (dtype, *_, outputs) = _split(args)
     *formed, unit = outputs[5:]
+    shape, vocabulary = head.input.shape[:-1], Vocabulary(tokens, len(head.weight))
     gradients = _summed_in_fp32(formed, tokens)
-    loop, vocabulary = ChunkLoop(head, tokens, gradients), Vocabulary(tokens, len(head.weight))
+    loop = ChunkLoop(head, tokens, gradients)
+    fields = PARTIAL_FIELDS + math.prod(tokens.indices.shape[len(shape) :])
     partial = head.input.new_empty(
-        (PARTIAL_FIELDS + loop.picks, loop.count), dtype=passes.stats_dtype(dtype, head.input)
+        (fields, head.taken), dtype=passes.stats_dtype(dtype, head.input)
     )
-    if unit is not None and vocabulary.checks_on_host(partial):
-        vocabulary.exchange(partial[:, :0], tokens.indices)  # uneven shards would cut unlike chunks
-
     # Behind the first product, as the device is idle until then after skip_ignored's wait.
     forming = cache(lambda: (None, None) if unit is None else _forming_upstream(head, tokens, unit))
 
-    def kernel(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
+    def take_states(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
         upstream, divisor = forming()
         results = upstream, None, None, partial[:, chunk], divisor
-        if gradient is not None and tokens.group is None:
-            passes.run(FUSED, logits, 1, tokens, vocabulary, results, gradient)
-            return
-        passes.run(PARTIAL, logits, 1, tokens, vocabulary, results)
-        if gradient is not None:
-            each = tokens._replace(form=EACH_LOSS)
-            merged = passes.allocate_results(logits, logits.shape[:1], each, partial.dtype, True)
-            passes.finish(partial[:, chunk], each, vocabulary, merged)
-            results = upstream, None, None, merged[3], divisor
-            passes.run(GRADIENT, logits, 1, tokens, vocabulary, results, gradient)
+        step = PARTIAL if gradient is None else FUSED
+        passes.run(step, logits, 1, tokens, vocabulary, results, gradient)
 
-    loop.run(kernel)
-    forming()
-    _complete_input_gradient(formed[0], gradients[0], tokens)
-    passes.finish(loop.spread(partial), tokens, vocabulary, outputs[:5])
+    is_short = False
+    if tokens.group is not None:
+        needed = bytes_a_token(head, tokens, gradients)
+        if is_short := head.workspace_bytes < needed:
+            vocabulary.report_workspace(head.workspace_bytes, needed)
+            for each in (partial, *[each for each in gradients if each is not None]):
+                each.fill_(math.nan)
+    if tokens.group is None or not is_reduced(tokens.form):
+        if not is_short:
+            loop.run(take_states)
+        forming()
+        passes.finish(loop.spread(partial), tokens, vocabulary, outputs[:5])
+        return
+
+    if gradients[0] is not None:
+        vocabulary.announce_input_gradient()
+    ranks = group_named(tokens.group).size()
+    blocks = BlockExchange(vocabulary, partial, head.rows, math.prod(shape), ranks)
+    in_one_pass = unit is not None and loop.chunks.can_hold_blocks
+
+    def form(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
+        if in_one_pass:
+            take_states(chunk, tokens, logits, None)
+        each, (upstream, divisor) = tokens._replace(form=EACH_LOSS), forming()
+        merged = passes.allocate_results(logits, logits.shape[:1], each, partial.dtype, True)
+        passes.finish_states(blocks.of_chunk(chunk), logits.shape[:1], each, vocabulary, merged)
+        results = upstream, None, None, merged[3], divisor
+        passes.run(GRADIENT, logits, 1, tokens, vocabulary, results, gradient)
+
+    if in_one_pass:
+        loop.chunks.end_with_blocks(blocks.ends)
+    elif not is_short:
+        ChunkLoop(head, tokens, [None] * 3).run(take_states)
+        blocks.of_all()
+    if unit is not None and not is_short:
+        loop.run(form)
+    passes.finish_states(blocks.of_all(), shape, tokens, vocabulary, outputs[:5])
+    gain = forming()[0]
+    if gain is None or gradients[0] is None:
+        _complete_input_gradient(formed[0], gradients[0], tokens)
+    else:  # summed without fp16's gain, which a rank with another autocast dtype lacks
+        passes.sum_over_shards(gradients[0].mul_(unit), tokens)
+        gradients[0].div_(torch.where(unit == 0, 1, unit))
 
 
-def _composed_results(head: Head, tokens: Tokens, dtype: torch.dtype) -> tuple[Any, Any, Any]:
-    logits = composed_tokens.logits_of(*head[:3], head.dtype, tokens)
-    return composed_tokens.results(logits, -1, tokens, dtype)
+def _logits(head: Head, tokens: Tokens) -> Tensor:
+    return composed_tokens.logits_of(*head[:3], head.dtype, tokens)
 
 
 def _composed(*args: Any) -> tuple[Any, ...]:
     head, tokens, (dtype, *_) = _split(args)
-    return (*_composed_results(head, tokens, dtype), *[None] * 6)
+    return (*passes.composed_results(_logits(head, tokens), -1, tokens, dtype), *[None] * 6)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -154,8 +185,9 @@ def _hand_over(ctx: Any, needs: Sequence[bool], upstream: Tensor) -> list[Tensor
         return None
     factor = upstream * unit
     wanted = [(i, each) for i, each in enumerate(formed) if needs[i]]
-    in_place = not torch.compiler.is_dynamo_compiling() and _C.is_direct(factor)
-    if in_place:
+    is_eager = not torch.compiler.is_dynamo_compiling()
+    in_place = is_eager and _C.is_direct(factor)
+    if is_eager:  # under a mode too, so that every rank takes a second backward the same way
         ctx.formed = None
     gradients: list[Tensor | None] = [None] * 3
     for i, each in wanted:
@@ -175,6 +207,7 @@ def _backward(ctx: Any, needs: Sequence[bool], *upstream: Any) -> tuple[Tensor |
     handed = _hand_over(ctx, needs, upstream[0])
     if handed is not None:
         return (*handed, *gradients[3:])
+    flops.join_counters()
     operands, tokens, stats = passes.restore(ctx)
     scale = _TOKENS_AT + passes.SCALE_FIELD
     *gradients[:3], gradients[scale] = gradient(
@@ -200,7 +233,7 @@ def _launch_gradient(*args: Any) -> None:
     stats = loop.flat(stats, leading=1).contiguous()
     if not is_shared:
         upstream = [loop.flat(each) for each in upstream]
-    sums = None if of_scale is None else stats.new_empty(loop.count)
+    sums = None if of_scale is None else stats.new_empty(head.taken)
 
     def kernel(chunk: slice, tokens: Tokens, logits: Tensor, gradient: Tensor | None) -> None:
         own = [each if each is None or is_shared else each[chunk] for each in upstream]
@@ -220,25 +253,50 @@ def _composed_gradient(*args: Any) -> tuple[Tensor | None, ...]:
     upstream, wanted = rest[:3], rest[3:]
 
     def results(input: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None) -> Any:
-        own = Head(input, weight, bias, *head[3:]), tokens._replace(scale=scale)
-        return _composed_results(*own, passes.upstream_dtype(upstream))
+        own = tokens._replace(scale=scale)
+        logits = _logits(Head(input, weight, bias, *head[3:]), own)
+        return composed_tokens.results(logits, -1, own, passes.upstream_dtype(upstream))
 
     return composed_tokens.pulled_back(results, (*head[:3], tokens.scale), wanted, upstream)
 
 
-forward = Operator(
+def _flops_of(head: Head, products: int) -> int:
+    return 2 * head.taken * head.weight.numel() * products
+
+
+def _flops(*args: Any, out_val: Sequence[Any], **_: Any) -> int:
+    head, tokens, _rest = _split(forward._spread(args))
+    *formed, unit = out_val[5:]
+    products = 1 + sum([each is not None for each in formed[:2]])
+    if unit is not None and tokens.group is not None:
+        products += not plan(head, tokens, _summed_in_fp32(formed, tokens)).can_hold_blocks
+    return _flops_of(head, products)
+
+
+def _flops_of_gradient(*args: Any, out_val: Sequence[Any], **_: Any) -> int:
+    head, _tokens, (stats, *_rest) = _split(gradient._spread(args))
+    return _flops_of(head, 1 + (stats is None) + sum([each is not None for each in out_val[:2]]))
+
+
+forward = passes.TokenOperator(
     f"linear_tokens({_HEAD_SCHEMA}, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
-    f" {_WANTED_SCHEMA}) -> ({passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?)",
+    f" {_WANTED_SCHEMA}, {passes.LAST_SCHEMA})"
+    f" -> ({passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?)",
+    _TOKENS_AT,
     allocate=_allocate,
     launch=_launch,
     composed=_composed,
     save=_save,
     backward=_backward,
 )
-gradient = Operator(
+gradient = passes.TokenOperator(
     f"linear_tokens_backward({_HEAD_SCHEMA}, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
-    f" {_WANTED_SCHEMA}, bool of_scale) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    f" {_WANTED_SCHEMA}, bool of_scale, {passes.LAST_SCHEMA})"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _TOKENS_AT,
     allocate=_allocate_gradient,
     launch=_launch_gradient,
     composed=_composed_gradient,
 )
+flops.register(torch.ops.fusedops.linear_tokens, _flops)
+flops.register(torch.ops.fusedops.linear_tokens_backward, _flops_of_gradient)

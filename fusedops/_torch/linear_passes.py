@@ -11,7 +11,7 @@ from torch import Tensor
 from .._chunks import Chunks, padded
 from .._token_options import Tokens, is_loss
 from .composed import working_dtype
-from .products import is_dense
+from .products import SUMMED_ROWS, add_rows, is_dense
 from .projection import Projection
 
 # A bf16 sum has 1.7 times the error of one rounding at 4 chunks, 2.1 at 8 and 5.2 at 64.
@@ -25,6 +25,10 @@ class Head(NamedTuple):
     rows: Tensor | None  # the tokens to take, numbered flat; None for all
     dtype: torch.dtype  # of the products
     workspace_bytes: int
+
+    @property
+    def taken(self) -> int:
+        return math.prod(self.input.shape[:-1]) if self.rows is None else self.rows.shape[0]
 
 
 def product_dtype(wanted: torch.dtype, head: Head) -> torch.dtype:
@@ -40,6 +44,7 @@ def _flat_view(input: Tensor) -> Tensor | None:
 
 
 def _gathered(input: Tensor, rows: Tensor) -> Tensor:
+    input = input.squeeze([d for d in range(1, input.ndim - 1) if input.shape[d] == 1])
     if input.ndim == 2:
         return input.index_select(0, rows)
     places = []
@@ -47,6 +52,34 @@ def _gathered(input: Tensor, rows: Tensor) -> Tensor:
         places.append(rows % size)
         rows = rows // size
     return input[(rows, *places[::-1])]
+
+
+def _buffers(head: Head, tokens: Tokens, gradients: Sequence[Tensor | None]) -> int:
+    """With several indices, the kernel reads some logits after their gradients are written."""
+    picks = math.prod(tokens.indices.shape[head.input.ndim - 1 :])
+    return 2 if picks > 1 and any([each is not None for each in gradients]) else 1
+
+
+def bytes_a_token(head: Head, tokens: Tokens, gradients: Sequence[Tensor | None]) -> int:
+    (classes, hidden), size = head.weight.shape, head.dtype.itemsize
+    of_input, _, of_bias = gradients
+    needed = _buffers(head, tokens, gradients) * padded(classes, size) + padded(hidden, size)
+    needed *= size
+    if head.rows is not None or _flat_view(head.input) is None:
+        needed += hidden * head.input.itemsize
+    if of_input is not None:
+        is_converted = of_input.dtype != product_dtype(of_input.dtype, head)
+        if head.rows is not None or is_converted:
+            needed += hidden * (max(size, 4) + is_converted * of_input.itemsize)
+    if of_bias is not None:
+        needed += classes * max(size, 4) // SUMMED_ROWS
+    return needed
+
+
+def plan(head: Head, tokens: Tokens, gradients: Sequence[Tensor | None]) -> Chunks:
+    needed, limit = bytes_a_token(head, tokens, gradients), head.workspace_bytes
+    # One rank must not fail alone. Forward reports too little workspace through the exchange.
+    return Chunks(head.taken, needed, limit if tokens.group is None else max(limit, needed))
 
 
 class ChunkLoop:
@@ -60,10 +93,12 @@ class ChunkLoop:
         self._differentiates = any([each is not None for each in gradients])
         self._token_dims = head.input.ndim - 1
         self._all = math.prod(head.input.shape[:-1])
-        self.count = self._all if head.rows is None else len(head.rows)
+        self.chunks, self._apart = (
+            plan(head, tokens, gradients),
+            _buffers(head, tokens, gradients) > 1,
+        )
         index, scale = self.flat(tokens.indices), self.flat(tokens.scale)
         self._tokens = tokens._replace(indices=index, scale=scale)
-        self.picks = math.prod(index.shape[1:])
         self._flat_input = _flat_view(head.input)
 
     def flat(self, values: Any, leading: int = 0) -> Any:
@@ -86,19 +121,6 @@ class ChunkLoop:
         return self._tokens._replace(
             indices=index[chunk], scale=None if scale is None else scale[chunk]
         )
-
-    def _plan(self, buffers: int) -> Chunks:
-        head, of_input = self._head, self._gradients[0]
-        classes, hidden = head.weight.shape
-        size = head.dtype.itemsize
-        needed = (buffers * padded(classes, size) + padded(hidden, size)) * size
-        if head.rows is not None or self._flat_input is None:
-            needed += hidden * head.input.itemsize
-        if of_input is not None and (
-            head.rows is not None or of_input.dtype != product_dtype(of_input.dtype, head)
-        ):
-            needed += hidden * max(size, 4)
-        return Chunks(self.count, needed, head.workspace_bytes)
 
     def _buffer(self, rows: int, columns: int) -> Tensor:
         pitch = padded(columns, self._head.dtype.itemsize)
@@ -152,9 +174,7 @@ class ChunkLoop:
         """kernel(chunk, its tokens, its logits, where their gradient goes if one is needed)"""
         head, (of_input, of_weight, of_bias) = self._head, self._gradients
         classes, width = head.weight.shape
-        # With several indices, the kernel reads some logits after their gradients are written.
-        apart = self._differentiates and self.picks > 1
-        chunks = self._plan(1 + apart)
+        chunks, apart = self.chunks, self._apart
         if chunks.count == 0:
             for each in self._gradients:
                 if each is not None:
@@ -180,7 +200,7 @@ class ChunkLoop:
                 self._write_input_gradient(chunk, gradient, projection, of_input)
             projection.to_weight(gradient, hidden, accumulates=chunk.start > 0)
             if bias_sum is not None:
-                bias_sum += gradient[:, :classes].sum(0, dtype=bias_sum.dtype)
+                add_rows(gradient[:, :classes], bias_sum, chunks.cublas_bytes)
             del hidden  # or two chunks' gathered rows are held at once
         projection.complete_weight_sum()
         for whole, total in ((of_weight, weight_sum), (of_bias, bias_sum)):

@@ -1,11 +1,15 @@
 """Matrix products and rescaling: the extension's on CUDA, and PyTorch's on the CPU."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from .. import _C, _plans
 
-_WIDENED_AT_ONCE = 1 << 22  # elements
+# Over more rows, PyTorch's sum on CUDA takes a buffer of up to a quarter of their size.
+SUMMED_ROWS = 512
+_SMALLEST_TILE = 4096  # elements
 # cuBLAS may add a whole vocabulary's terms one by one, and then has 8 times the error.
 _DEEPEST_FP32_SUM = 4096
 
@@ -20,23 +24,53 @@ def is_dense(matrix: Tensor) -> bool:
     return (across == 1 and down >= columns) or (down == 1 and across >= rows)
 
 
+def _spans(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _tile(spare_bytes: int) -> int:
+    """The elements of a matrix that the CPU widens at once. Two such tiles are held."""
+    return max(spare_bytes // 8, _SMALLEST_TILE)
+
+
+def _add_widened_product(left: Tensor, right: Tensor, result: Tensor, tile: int) -> None:
+    depth = min(len(right), math.isqrt(tile))
+    for inner in _spans(len(right), depth):
+        for columns in _spans(right.shape[1], tile // depth):
+            wide = right[inner, columns].float()
+            for rows in _spans(len(left), tile // depth):
+                result[rows, columns].addmm_(left[rows, inner].float(), wide)
+
+
 def _multiply_on_cpu(
-    left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor, accumulates: bool
+    left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor, accumulates: bool, tile: int
 ) -> None:
     if bias is not None:
         torch.addmm(bias, left, right, out=result)
     elif result.dtype == left.dtype:
         result.addmm_(left, right, beta=int(accumulates))
     else:
-        right = right.to(result.dtype)
-        rows = max(_WIDENED_AT_ONCE // left.shape[1], 1)
-        for part, into in zip(left.split(rows), result.split(rows), strict=True):
-            into.addmm_(part.to(result.dtype), right, beta=int(accumulates))
+        _add_widened_product(left, right, result if accumulates else result.zero_(), tile)
+
+
+def add_rows(matrix: Tensor, total: Tensor, spare_bytes: int) -> None:
+    """total += matrix.sum(0), with no copy of the matrix in the dtype of `total`."""
+    if matrix.is_cpu and matrix.dtype != total.dtype:
+        for rows in matrix.split(SUMMED_ROWS):
+            for columns in _spans(len(total), _tile(spare_bytes) // len(rows)):
+                total[columns] += rows[:, columns].sum(0, dtype=total.dtype)
+        return
+    whole = len(matrix) // SUMMED_ROWS * SUMMED_ROWS
+    if whole:
+        total += matrix[:whole].unflatten(0, (-1, SUMMED_ROWS)).sum(1, dtype=total.dtype).sum(0)
+    if whole < len(matrix):
+        total += matrix[whole:].sum(0, dtype=total.dtype)
 
 
 class Products:
     def __init__(self, like: Tensor, cublas_bytes: int) -> None:
         self._scratch = like.new_empty(cublas_bytes, dtype=torch.uint8) if is_on_gpu(like) else None
+        self._tile = _tile(cublas_bytes)
         self._tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def __call__(
@@ -52,7 +86,7 @@ class Products:
             if not accumulates:
                 result[...] = 0 if bias is None else bias
         elif self._scratch is None:
-            _multiply_on_cpu(left, right, bias, result, accumulates)
+            _multiply_on_cpu(left, right, bias, result, accumulates, self._tile)
         else:
             exact = left.dtype == torch.float32 and not self._tf32
             depth = _DEEPEST_FP32_SUM if exact else len(right)
@@ -65,7 +99,9 @@ class Products:
 
 
 def rescaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In place if the gradient, which is contiguous, already has the dtype."""
+    """It takes over the gradient, which is contiguous."""
+    if gradient.dtype != dtype and gradient.is_cpu:  # where mul would make a wide copy first
+        return gradient.mul_(factor).to(dtype)
     if gradient.dtype != dtype:
         return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
     if is_on_gpu(gradient):

@@ -45,7 +45,7 @@ def _launch(*args: Any) -> None:
 
 def _composed(*args: Any) -> tuple[Any, ...]:
     logits, dim, tokens, (dtype, _) = _split(args)
-    return (*composed_tokens.results(logits, dim, tokens, dtype), None, None)
+    return (*passes.composed_results(logits, dim, tokens, dtype), None, None)
 
 
 def _as_more_tokens(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> list[Any] | None:
@@ -138,9 +138,10 @@ def _launch_check(target: Tensor, classes: int, ignore_index: int | None, copy: 
     copy.copy_(target)
 
 
-forward = Operator(
-    f"tokens(Tensor logits, int dim, {passes.SCHEMA}, ScalarType dtype, bool keep_stats)"
-    f" -> ({passes.RESULTS_SCHEMA})",
+forward = passes.TokenOperator(
+    f"tokens(Tensor logits, int dim, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
+    f" {passes.LAST_SCHEMA}) -> ({passes.RESULTS_SCHEMA})",
+    _TOKENS_AT,
     allocate=_allocate,
     launch=_launch,
     composed=_composed,
@@ -148,9 +149,10 @@ forward = Operator(
     save=_save,
     backward=_backward,
 )
-gradient = Operator(
+gradient = passes.TokenOperator(
     f"tokens_backward(Tensor logits, int dim, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
-    " bool of_logits, bool of_scale) -> (Tensor?, Tensor?)",
+    f" bool of_logits, bool of_scale, {passes.LAST_SCHEMA}) -> (Tensor?, Tensor?)",
+    _TOKENS_AT,
     allocate=_allocate_gradient,
     launch=_launch_gradient,
     composed=_composed_gradient,

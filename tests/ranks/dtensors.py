@@ -151,7 +151,7 @@ def ranks_keep_their_logits(device):
     with collectives() as sizes, CommDebugMode() as mode:
         loss = fusedops.cross_entropy(logits, target)
         loss.backward()
-    assert sizes == [16 + 8 * 5 * 4] and mode.get_total_counts() <= 1
+    assert sizes == [32 + 8 * 5 * 4] and mode.get_total_counts() <= 1
     assert logits.grad.placements == logits.placements
 
 

@@ -191,7 +191,7 @@ def ranks_costs(device):
     with collectives() as sizes:
         distributed.cross_entropy(logits, target, label_smoothing=0.1).backward()
         distributed.token_logprobs(logits, target, entropy=True).entropy.sum().backward()
-    assert sizes == [16 + 50 * 5 * 4] * 2
+    assert sizes == [32 + 50 * 5 * 4] * 2
     with counting_products() as products:
         distributed.linear_cross_entropy(*head((50,), 8, 64, device=device)[:2], target).backward()
     assert len(products) == 3
