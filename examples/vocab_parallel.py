@@ -36,7 +36,7 @@ def main() -> None:
 
     for step in range(STEPS):
         loss = fusedops.distributed.linear_cross_entropy(
-            *own, target, label_smoothing=0.1, vocab_start=start
+            *own, target, label_smoothing=0.1, vocab_start=start, num_classes=CLASSES
         )
         unsplit = functional.cross_entropy(functional.linear(*whole), target, label_smoothing=0.1)
         (loss + unsplit).backward()  # the hidden states' gradient is already whole on every rank

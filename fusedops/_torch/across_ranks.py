@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from .. import _slices
+from .._token_options import MOST_DIMS
 from .collectives import gathered, own_part, summed
 from .composed import working_dtype
 
 
 def logsumexp(input: Tensor, group: str) -> Tensor:
+    if input.ndim >= MOST_DIMS:  # with no room for the ranks' dim
+        return logsumexp(input.flatten(), group).view(input.shape)
     return _slices.logsumexp(gathered(input, group), 0)  # type: ignore[no-any-return]
 
 

@@ -268,7 +268,8 @@ def _flops(*args: Any, out_val: Sequence[Any], **_: Any) -> int:
     head, tokens, _rest = _split(forward._spread(args))
     *formed, unit = out_val[5:]
     products = 1 + sum([each is not None for each in formed[:2]])
-    if unit is not None and tokens.group is not None:
+    # A compiler also asks, with sizes that are symbols.
+    if unit is not None and tokens.group is not None and type(_flops_of(head, 1)) is int:
         products += not plan(head, tokens, _summed_in_fp32(formed, tokens)).can_hold_blocks
     return _flops_of(head, products)
 

@@ -281,3 +281,15 @@ def ranks_64_dims(device):
         [input @ weight.T],
         [(..., part)],
     )
+    compare(
+        lambda x: distributed.logsumexp(x.view(*tokens, 4)).view(2, 3, 4),
+        lambda x: x.logsumexp(0),
+        [random((SIZE, 2, 3, 4), torch.float64, device)],
+        [RANK],
+    )
+    compare(
+        lambda x, s: distributed.merge_attention(x.view(*tokens, 4), s.view(tokens))[0].view(6, 4),
+        lambda x, s: (s.softmax(0)[..., None] * x).sum(0),
+        [random((SIZE, 6, 4), torch.float64, device), random((SIZE, 6), torch.float64, device)],
+        [RANK, RANK],
+    )
