@@ -49,7 +49,7 @@ class Tokens(NamedTuple):
 KERNEL_FIELDS = Tokens._fields.index("group")
 EQUAL_SHARDS = -1  # as vocab_start
 _FARTHEST_START = 2**62
-_FP32_UNDERFLOW, _FP32_OVERFLOW = 2.0**-150, 2.0**128 - 2.0**103  # these round to 0 and to inf
+_LEAST_FP64, _LEAST_FP32, _MOST_FP32 = 2.0**-1022, 2.0**-149, 2.0**128 - 2.0**104
 
 
 def across(
@@ -68,18 +68,22 @@ def given_start(vocab_start: int) -> int:
     return vocab_start + 1 if vocab_start < 0 else vocab_start
 
 
+def _check_fits_fp32(name: str, number: float, least: float, most: float) -> None:
+    if number != 0 and not least <= abs(number) <= most:
+        raise ValueError(
+            f"{name} is {number:g}: expected a size from {least:g} to {most:g}, or float64 logits"
+        )
+
+
 def check_range(tokens: Tokens, in_fp64: bool) -> None:
     """Refuses the numbers that the arithmetic can't hold, as csrc/ops/tokens.c does."""
-    softcap, scale = tokens.softcap, abs(tokens.scale_number)
     if in_fp64:
-        if 0 < softcap <= 2.0**-1024:  # its inverse overflows
-            raise ValueError(f"softcap is {softcap:g}: expected more than 2^-1024")
-    elif softcap and not 2.0**-100 <= softcap <= 2.0**100:
-        raise ValueError(f"softcap is {softcap:g}: expected 2^-100 to 2^100, in float32 arithmetic")
-    elif scale >= _FP32_OVERFLOW or 0 < scale <= _FP32_UNDERFLOW:
-        raise ValueError(f"scale is {tokens.scale_number:g}: expected one that float32 can hold")
-    elif abs(tokens.z_loss) >= _FP32_OVERFLOW:
-        raise ValueError(f"z_loss is {tokens.z_loss:g}: expected one that float32 can hold")
+        if 0 < tokens.softcap < _LEAST_FP64:
+            raise ValueError(f"softcap is {tokens.softcap:g}: expected {_LEAST_FP64:g} or more")
+    elif tokens.softcap != 0 or tokens.scale_number != 1 or tokens.z_loss != 0:
+        _check_fits_fp32("softcap", tokens.softcap, 2.0**-100, 2.0**100)
+        _check_fits_fp32("scale", tokens.scale_number, _LEAST_FP32, _MOST_FP32)
+        _check_fits_fp32("z_loss", tokens.z_loss, 0, _MOST_FP32)
 
 
 def is_loss(form: int) -> bool:

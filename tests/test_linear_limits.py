@@ -201,7 +201,7 @@ def test_a_softcap_with_no_inverse():
     for route in routes(torch.zeros(2, 3).double(), torch.arange(2)):
         with pytest.raises(ValueError, match="softcap is"):
             route(softcap=1e-310)
-        assert route(softcap=1e-308).item() == pytest.approx(math.log(3), rel=1e-15)
+        assert route(softcap=1e-307).item() == pytest.approx(math.log(3), rel=1e-15)
 
 
 def test_a_probability_of_zero_adds_nothing(real_device):

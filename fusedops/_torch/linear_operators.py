@@ -264,9 +264,9 @@ def _flops_of(head: Head, products: int) -> int:
     return 2 * head.taken * head.weight.numel() * products
 
 
-def _flops(*args: Any, out_val: Sequence[Any], **_: Any) -> int:
-    head, tokens, _rest = _split(forward._spread(args))
-    *formed, unit = out_val[5:]
+def _flops(*args: Any) -> int:
+    head, tokens, (*_, outputs) = _split(args)
+    *formed, unit = outputs[5:]
     products = 1 + sum([each is not None for each in formed[:2]])
     # A compiler also asks, with sizes that are symbols.
     if unit is not None and tokens.group is not None and type(_flops_of(head, 1)) is int:
@@ -274,9 +274,9 @@ def _flops(*args: Any, out_val: Sequence[Any], **_: Any) -> int:
     return _flops_of(head, products)
 
 
-def _flops_of_gradient(*args: Any, out_val: Sequence[Any], **_: Any) -> int:
-    head, _tokens, (stats, *_rest) = _split(gradient._spread(args))
-    return _flops_of(head, 1 + (stats is None) + sum([each is not None for each in out_val[:2]]))
+def _flops_of_gradient(*args: Any) -> int:
+    head, _, (stats, *_, outputs) = _split(args)
+    return _flops_of(head, 1 + (stats is None) + sum([each is not None for each in outputs[:2]]))
 
 
 forward = passes.TokenOperator(
@@ -299,5 +299,5 @@ gradient = passes.TokenOperator(
     launch=_launch_gradient,
     composed=_composed_gradient,
 )
-flops.register(torch.ops.fusedops.linear_tokens, _flops)
-flops.register(torch.ops.fusedops.linear_tokens_backward, _flops_of_gradient)
+forward.count_flops_by(_flops)
+gradient.count_flops_by(_flops_of_gradient)

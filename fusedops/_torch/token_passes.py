@@ -1,7 +1,7 @@
 """What the operators on logits and on a linear head share: their arguments, results and passes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C, _token_options, _token_shapes
 from .._arguments import Shape
 from .._token_options import FINISH, KERNEL_FIELDS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens
-from . import composed_tokens
+from . import composed_tokens, flops
 from .collectives import no_forward_mode, sum_in_place
 from .composed import working_dtype
 from .hooks import workspace
@@ -39,13 +39,20 @@ class TokenOperator(Operator):
 
     def __init__(self, schema: str, tokens_at: int, **parts: Any) -> None:
         self._last_field = tokens_at + FIELDS - 1
-        self._required = len(torch._C.parse_schema(schema).arguments) - 1
+        self._required = schema.partition("->")[0].count(",")
         super().__init__(schema, **parts)
 
     def _spread(self, args: Sequence[Any]) -> tuple[Any, ...]:
         at, end = self._last_field, self._required
         # The dispatcher drops a last argument that has its default.
         return *args[:at], args[end] if len(args) > end else None, *args[at:end]
+
+    def count_flops_by(self, formula: Callable[..., int]) -> None:
+        """`formula` takes the arguments and then the results, as `launch` does."""
+        flops.register(
+            self._registered.overloadpacket,
+            lambda *args, out_val, **_: formula(*self._spread(args), out_val),
+        )
 
     def _gather(self, args: Sequence[Any]) -> tuple[Any, ...]:
         at = self._last_field
