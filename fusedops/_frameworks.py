@@ -13,8 +13,9 @@ def _has_torch() -> bool:
     return _torch is not None
 
 
-# What torch.compiler.assume_constant_result sets. If torch.compile traced sys.modules, it would
-# fail whenever its own walk through them imported one more.
+# What torch.compiler.assume_constant_result sets: the one private name outside _torch/private.py,
+# as it is needed before PyTorch is imported. Without it torch.compile traces sys.modules, and
+# raises whenever its own walk through them imports one more.
 _has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

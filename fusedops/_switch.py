@@ -1,12 +1,16 @@
 """The switch that routes PyTorch's own calls here."""
 
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-_lock = threading.Lock()
-# How to undo each enable() that is still open.
-_undo: list[Callable[[], None]] = []
+_lock = threading.RLock()
+# A child gets the switch whole, and a lock that is free.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_open_calls = 0  # of enable()
 
 
 def enable() -> None:
@@ -14,17 +18,23 @@ def enable() -> None:
 
     It holds for the whole process, until as many calls to `disable` have been made.
     """
+    global _open_calls
     from ._torch import aten
 
     with _lock:
-        _undo.append((lambda: None) if _undo else aten.override())
+        aten.turn_on()
+        _open_calls += 1
 
 
 def disable() -> None:
     """Undoes one `enable`. With none left to undo, it does nothing."""
+    global _open_calls
     with _lock:
-        if _undo:
-            _undo.pop()()
+        if _open_calls == 1:
+            from ._torch import aten
+
+            aten.turn_off()
+        _open_calls = max(_open_calls - 1, 0)
 
 
 @contextmanager

@@ -1,7 +1,10 @@
 """enable(), disable() and enabled()."""
 
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,13 +135,12 @@ def test_what_has_no_kernel_stays_pytorchs(real_device):
             x.softmax(2)
 
 
-def registrations():
-    names = "logsumexp", "softmax.int", "log_softmax.int", "cross_entropy_loss", "add.Tensor"
-    return [torch._C._dispatch_dump_table(f"aten::{name}") for name in names]
+def table_of_add():
+    return torch._C._dispatch_dump_table("aten::add.Tensor")
 
 
 def test_it_nests_and_undoes_cleanly():
-    before = registrations()
+    before = table_of_add()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         fusedops.disable()
@@ -148,12 +150,57 @@ def test_it_nests_and_undoes_cleanly():
     with ThreadPoolExecutor(1) as pool:
         assert is_enabled() and pool.submit(is_enabled).result()
     # Nothing stands between other operators and their kernels.
-    assert registrations()[-1] == before[-1] and _C.is_direct(torch.ones(1))
+    assert table_of_add() == before and _C.is_direct(torch.ones(1))
     x = random((3,))
     result = x.logsumexp(0)
     fusedops.disable()
-    assert not is_enabled() and registrations() == before
+    assert not is_enabled()
     torch.testing.assert_close(torch.autograd.grad(result, x)[0], x.softmax(0), rtol=1e-6, atol=0)
+
+
+def printed_by(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], text=True, timeout=240)
+
+
+def test_other_threads_get_their_results_and_pytorch_its_entries(real_device):
+    assert printed_by(Path(__file__).with_name("switch_stress.py"), real_device, "20") == "ok\n"
+
+
+def test_off_beside_another_thread_is_pytorch(real_device):
+    x = random((5, 301), device=real_device)
+    calls = [call for spellings in CALLS.values() for call in spellings]
+    expected = [call(x) for call in calls]
+    with ThreadPoolExecutor(1) as pool:
+        with fusedops.enabled():
+            assert pool.submit(is_enabled).result()
+        for call, wanted in zip(calls, expected, strict=True):
+            result = call(x)
+            assert result.equal(wanted) and type(result.grad_fn) is type(wanted.grad_fn)
+
+
+def test_fork_beside_a_thread_that_switches():
+    program = """
+import os, signal, threading, torch, fusedops
+x = torch.zeros(2)
+def switch():
+    with fusedops.enabled():
+        return torch.softmax(x, 0).tolist()
+def forever():
+    while True:
+        with fusedops._switch._lock:
+            sum(range(100_000))
+        switch()
+switch()
+threading.Thread(target=forever, daemon=True).start()
+for _ in range(5):
+    if not os.fork():
+        signal.alarm(30)
+        os._exit(switch() != [0.5, 0.5])
+    assert os.wait()[1] == 0
+print("ok", flush=True)
+os._exit(0)
+"""
+    assert printed_by("-W", "ignore::DeprecationWarning", "-c", program) == "ok\n"
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])

@@ -3,20 +3,33 @@
 That reaches functions, methods, modules and names that were imported earlier alike, and no other
 operator passes through here. Any call but an eager one on plain float tensors goes on to the kernel
 that was there before, so a compiler's graphs and caches never depend on the switch.
+
+The dispatcher reads its table with neither a lock nor the GIL. Removing a kernel frees it under a
+thread that is about to run it, and for a moment leaves an entry that is half of each kernel. So
+beside other threads the kernels stay, and pass every call on until one finds its thread alone.
 """
 
+import sys
+import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-import torch._compile
 from torch import Tensor
 
 from .. import _C, _slices, _tokens
+from . import private
 from .hooks import KERNEL_DTYPES
 
 _REDUCTIONS = ("none", "mean", "sum")
+
+# Made here, as it imports the compiler, which must not happen under the switch's lock.
+_untraced = torch.compiler.disable()
+
+_is_on = False
+_library: torch.library.Library | None = None
 
 
 def _logsumexp(input: Tensor, dim: list[int], keepdim: bool = False) -> Tensor | None:
@@ -66,29 +79,56 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
 
     def kernel(keys: Any, input: Tensor, *args: Any, **keywords: Any) -> Any:
         result = None
-        if input.dtype in KERNEL_DTYPES and _is_plain(input):
+        if not _is_on:
+            _remove_if_alone()
+        elif input.dtype in KERNEL_DTYPES and _is_plain(input):
             result = replacement(input, *args, **keywords)
         return original.call_boxed(keys, input, *args, **keywords) if result is None else result
 
     # torch.compile must not try to trace this when one of its graphs calls the operator.
-    return torch._compile._disable_dynamo(kernel)
+    return _untraced(kernel)  # type: ignore[no-any-return]
 
 
 def _is_plain(input: Tensor) -> bool:
     return input.layout == torch.strided and not input.is_nested and _C.is_direct(input)
 
 
-def override() -> Callable[[], None]:
-    """Returns what undoes it."""
+def _registered() -> torch.library.Library:
     devices = ["CPU", "CUDA"] if _C.CUDA_ARCHITECTURES else ["CPU"]
-    # Inference mode skips the autograd keys.
-    keys = [*devices, *[f"Autograd{device}" for device in devices]]
+    # Inference mode skips the autograd keys. They come first: a composite operator that has a
+    # kernel for a device alone has no gradient, and another thread could meet it so.
+    keys = [*[f"Autograd{device}" for device in devices], *devices]
     kernels = {(name, key): _kernel(name, key) for name in _REPLACEMENTS for key in keys}
     library = torch.library.Library("aten", "IMPL")
     try:
         for (name, key), kernel in kernels.items():
             library.impl(name, kernel, key, with_keyset=True)
     except BaseException:
-        library._destroy()
+        private.unregister(library)
         raise
-    return library._destroy
+    # PyTorch would remove the kernels at exit, when daemon threads still run.
+    for reference in weakref.getweakrefs(library):
+        if isinstance(reference.__callback__, weakref.finalize):
+            reference.__callback__.atexit = False
+    return library
+
+
+def _remove_if_alone() -> None:
+    global _library
+    # The first count is cheap. The second includes threads that `threading` did not start.
+    if threading.active_count() == 1 and len(sys._current_frames()) == 1 and _library is not None:
+        library, _library = _library, None
+        private.unregister(library)
+
+
+def turn_on() -> None:
+    global _is_on, _library
+    if _library is None:
+        _library = _registered()
+    _is_on = True
+
+
+def turn_off() -> None:
+    global _is_on
+    _is_on = False
+    _remove_if_alone()

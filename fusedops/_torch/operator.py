@@ -5,18 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
-from torch.autograd import forward_ad
 
 from .. import _C
+from . import private
 from .tensors import needs_gradient
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
-
-
-def _under_grad_transform() -> bool:
-    transforms = torch._C._functorch.get_interpreter_stack() or []
-    return any(each.key() == torch._C._functorch.TransformType.Grad for each in transforms)
 
 
 def _present(results: Any) -> tuple[Tensor, ...]:
@@ -55,8 +49,9 @@ class Operator:
 
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         self._registered = getattr(torch.ops.fusedops, name).default
-        returns = self._registered._schema.returns
-        self._returns_tensors = all(isinstance(each.type, torch.TensorType) for each in returns)
+        returns = schema.rpartition("->")[2]
+        self._returns_list = "[]" in returns
+        self._returns_tensors = not self._returns_list and "?" not in returns
         self._register(name, batched or self.one_by_one, save, backward)
 
         def run_and_save(ctx: Any, *args: Any) -> Any:
@@ -93,8 +88,7 @@ class Operator:
         save: Callable[..., None],
         backward: Callable[..., Any],
     ) -> None:
-        operator, spread = self._registered, self._spread
-        returns_list = isinstance(operator._schema.returns[0].type, torch.ListType)
+        operator, spread, returns_list = self._registered, self._spread, self._returns_list
 
         def listed(results: Any) -> Any:
             return list(results) if returns_list else results
@@ -165,13 +159,13 @@ class Operator:
                     return self._eager.apply(*args)
                 return self.run(*args)
             # is_grads_batched=True loops over the batch, but only over plain tensor results.
-            if not self._returns_tensors and any(map(is_legacy_batchedtensor, tensors)):
+            if not self._returns_tensors and any(map(private.is_legacy_batched, tensors)):
                 return self.composed(*args)
-        if forward_ad._current_level >= 0:
+        if private.is_forward_mode():
             return self.composed(*args)
-        if torch._C._are_functorch_transforms_active():
+        if private.are_transforms_active():
             if compiling:
                 return self.composed(*args)
-            if _under_grad_transform():
+            if private.is_under_grad_transform():
                 return self._transformable.apply(*args)
         return self._dispatch(*args)

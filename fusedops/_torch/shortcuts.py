@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _C
 from .._token_options import Tokens
-from . import logsumexp, softmax, token_operators
+from . import logsumexp, private, softmax, token_operators
 
 
 class FusedLogsumexp(torch.autograd.Function):
@@ -73,9 +73,5 @@ class FusedCrossEntropy(torch.autograd.Function):
         return result, None, None, None
 
 
-# Function.apply's Python wrapper only looks for torch.func, which the shortcut has ruled out.
-APPLIES = (
-    super(torch.autograd.Function, FusedLogsumexp).apply,  # type: ignore[misc]
-    super(torch.autograd.Function, FusedSoftmax).apply,  # type: ignore[misc]
-    super(torch.autograd.Function, FusedCrossEntropy).apply,  # type: ignore[misc]
-)
+# The shortcuts have ruled out torch.func.
+APPLIES = tuple(map(private.bare_apply, (FusedLogsumexp, FusedSoftmax, FusedCrossEntropy)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _token_shapes
 from .._arguments import Shape, check_shape
 from .._token_options import EACH_LOSS, Tokens, index_name, is_loss, is_reduced
-from . import composed_tokens, tensors
+from . import composed_tokens, private, tensors
 from .composed import working_dtype
 from .token_operators import checked_target
 
@@ -103,7 +103,7 @@ def results_of(
     run: Callable[[Tokens, torch.dtype], Any], tokens: Tokens, dtype: torch.dtype
 ) -> Any:
     # Under vmap, one launch can make each token's loss for the whole batch, but not each mean.
-    if is_reduced(tokens.form) and torch._C._are_functorch_transforms_active():
+    if is_reduced(tokens.form) and private.are_transforms_active():
         fields: list[Any] = [*tokens[:5], EACH_LOSS, *tokens[6:]]  # torch.compile has no _replace
         losses = run(Tokens(*fields), working_dtype(dtype))[0]
         return composed_tokens.reduced(losses, tokens).to(dtype), None, None

@@ -1,0 +1,121 @@
+"""Every private part of PyTorch that is used here, and what happens if a release drops it.
+
+Where there is a safe way without one, that is taken. Else its use raises an error that names it.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _find(path: str) -> Any:
+    owner: Any = torch
+    for name in path.split("."):
+        owner = getattr(owner, name, None)
+    return owner
+
+
+def _lacks(path: str) -> str:
+    return f"PyTorch {torch.__version__} has no torch.{path}"
+
+
+def _refuse(path: str, *_: Any) -> NoReturn:
+    raise RuntimeError(f"{_lacks(path)}: expected an earlier PyTorch, or a later fusedops")
+
+
+def _needed(path: str) -> Any:
+    return _find(path) or partial(_refuse, path)
+
+
+def _question(path: str, cautious_answer: bool) -> Any:
+    """One that decides whether a call may skip the dispatcher. Without it, none does."""
+    found = _find(path)
+    if found is None:
+        warnings.warn(
+            f"{_lacks(path)}: fusedops' calls all take the dispatcher, which is slower, and "
+            "fusedops.enable() has no effect",
+            stacklevel=2,
+        )
+    return found or (lambda *_: cautious_answer)
+
+
+are_transforms_active: Callable[[], bool] = _needed("_C._are_functorch_transforms_active")
+# One that answers true, or raises, means that someone must see each operator.
+INTERCEPTORS = (
+    _question("_C._len_torch_dispatch_stack", True),
+    _question("_C._is_torch_function_mode_enabled", True),
+    are_transforms_active,
+    # Later releases have no tracer to ask about.
+    *([_question("_C._is_tracing", True)] if _find("jit.trace") else []),
+)
+has_storage: Callable[[Tensor], bool] = _question("_C._has_storage", False)
+current_cuda_device = _find("_C._cuda_getDevice") or torch.cuda.current_device
+# Without it, PyTorch's own error says that is_grads_batched can't take an operator.
+is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor") or (lambda _: False)
+
+# For C, which reads the level without a call, and takes the long way if it is missing.
+FORWARD_AD_GLOBALS, FORWARD_LEVEL_NAME = vars(forward_ad), "_current_level"
+
+
+def is_forward_mode() -> bool:
+    if not hasattr(forward_ad, "_current_level"):
+        _refuse("autograd.forward_ad._current_level")
+    return forward_ad._current_level >= 0
+
+
+_transforms = _needed("_C._functorch.get_interpreter_stack")
+_GRAD = "_C._functorch.TransformType.Grad"
+_grad_transform = _find(_GRAD)
+
+
+def is_under_grad_transform() -> bool:
+    if _grad_transform is None:
+        _refuse(_GRAD)
+    return any(each.key() == _grad_transform for each in _transforms() or [])
+
+
+def is_exporting() -> bool:
+    # In PyTorch 2.11, is_exporting() is also true under torch.compile.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def empty_strided(device: str) -> Callable[..., Any]:
+    def public(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    # What torch.compile's generated code allocates with: the same memory in a third of the time.
+    return _find(f"_C._dynamo.guards._empty_strided_{device}") or public
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only looks for torch.func."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def unregister(library: torch.library.Library) -> None:
+    """Without this method, its kernels go when its last reference does."""
+    if hasattr(library, "_destroy"):
+        library._destroy()
+
+
+def process_group(name: str) -> Any:
+    """Operators take a group by its name, as PyTorch's own functional collectives do."""
+    return _needed("distributed.distributed_c10d._resolve_process_group")(name)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside torch.compile's wrapper. Without this name, the wrapper itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def module_hooks(module: torch.nn.Module, kind: str) -> dict[int, Any]:
+    """`kind` is "forward", "forward_pre", "backward" or "backward_pre"."""
+    hooks: dict[int, Any] | None = getattr(module, f"_{kind}_hooks", None)
+    if hooks is None:
+        _refuse(f"nn.Module._{kind}_hooks")
+    return hooks
