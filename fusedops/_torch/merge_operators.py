@@ -14,7 +14,7 @@ from .. import _C
 from .._arguments import reduced_shape
 from .._merge_arguments import LISTED
 from .batching import batch_first
-from .composed import working_dtype
+from .composed import Exponentials, working_dtype
 from .hooks import workspace
 from .operator import Operator
 
@@ -35,14 +35,9 @@ def _weights(
         for half in _halves(parts)
     )
     empty = lses.isinf()
-    lses = torch.where(empty, -math.inf, lses)
-    top = lses.detach().real.amax(0) if len(lses) else lses.sum(0)
-    top = torch.where(top.isfinite(), top, 0)
-    terms = ((lses - top) * math.log(base)).exp()
-    all_empty = empty.all(0)
-    total = torch.where(all_empty, 1, terms.sum(0))
-    lse = torch.where(all_empty, -math.inf, top + total.log() / math.log(base))
-    return torch.where(empty[..., None], 0, outputs), empty, terms / total, lse
+    sums = Exponentials(torch.where(empty, -math.inf, lses), [0], math.log(base))
+    lse = torch.where(sums.is_empty, -math.inf, sums.shift + sums.log_total() / math.log(base))
+    return torch.where(empty[..., None], 0, outputs), empty, sums.terms / sums.total, lse[0]
 
 
 def _composed(dim: int, base: float, dtype: torch.dtype, *parts: Tensor) -> tuple[Tensor, Tensor]:
