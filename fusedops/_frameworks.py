@@ -32,3 +32,12 @@ def is_number(value: object) -> bool:
     if isinstance(value, (float, int, Real)):
         return True
     return _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))
+
+
+def fx_tracer(*values: Any) -> Any:
+    """That of the first torch.fx proxy among them, if any is one."""
+    if is_eager_torch() and _torch.overrides.has_torch_function(values):
+        for value in values:
+            if isinstance(value, _torch.fx.Proxy):
+                return value.tracer
+    return None

@@ -4,13 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from . import _C
-from ._frameworks import is_eager_torch, is_tensor
+from . import _C, _fx
+from ._frameworks import fx_tracer, is_eager_torch, is_tensor
 from ._merge_arguments import Parts
 
 Array = TypeVar("Array")
 
 
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (tuple, list)) else (value,)
+
+
+@_fx.public
 def merge_attention(
     outputs: Array | Sequence[Array],
     lses: Array | Sequence[Array],
@@ -29,6 +34,8 @@ def merge_attention(
     if out is None and is_eager_torch():
         result = _C.try_merge_attention(outputs, lses, dim, base)
     if result is None:
+        if tracer := fx_tracer(*_items(outputs), *_items(lses), *_items(out), dim, base):
+            return _fx.record(tracer, merge_attention, locals())  # type: ignore[no-any-return]
         parts = Parts(outputs, lses, dim, base, out)
         if is_tensor(outputs if parts.stacked else outputs[0]):  # type: ignore[index]
             import fusedops._torch.merge as front_end

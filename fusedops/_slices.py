@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import Any, TypeVar
 
-from . import _C
-from ._frameworks import is_eager_torch, is_tensor
+from . import _C, _fx
+from ._frameworks import fx_tracer, is_eager_torch, is_tensor
 
 Array = TypeVar("Array")
 
@@ -37,6 +37,7 @@ def _front_end(input: object) -> ModuleType:
     return _array_slices
 
 
+@_fx.public
 def logsumexp(
     input: Array,
     dim: int | tuple[int, ...] | list[int] = _REQUIRED,
@@ -56,18 +57,21 @@ def logsumexp(
     the broadcast shape. `dtype` is the result's. `axis` and `keepdims` are other spellings of
     `dim` and `keepdim`. A slice with no entries gives -inf and a zero gradient.
     """
+    dims, kept = dim, keepdim
     if dim is _REQUIRED or axis is not _REQUIRED:
-        dim = _chosen_dim(dim, axis)
+        dims = _chosen_dim(dim, axis)
     if keepdims is not None:
-        if keepdim is not False:
+        if keepdim is not False and not fx_tracer(keepdim, keepdims):
             raise TypeError("keepdim and keepdims are both given: expected one of them")
-        keepdim = keepdims
+        kept = keepdims
     result: Array | None = None
     plain = scale is None and bias is None and mask is None and dtype is None and out is None
     if plain and is_eager_torch():
-        result = _C.try_logsumexp(input, dim, keepdim)
+        result = _C.try_logsumexp(input, dims, kept)
     if result is None:
-        result = _front_end(input).logsumexp(input, dim, keepdim, scale, bias, mask, dtype, out)
+        if tracer := fx_tracer(input, dims, kept, scale, bias, mask, dtype, out):
+            return _fx.record(tracer, logsumexp, locals())  # type: ignore[no-any-return]
+        result = _front_end(input).logsumexp(input, dims, kept, scale, bias, mask, dtype, out)
     return result
 
 
@@ -75,6 +79,7 @@ def _softmax(input: Any, dim: Any, axis: Any, log: bool, *options: Any) -> Any:
     return _front_end(input).softmax(input, _chosen_dim(dim, axis), log, *options)
 
 
+@_fx.public
 def softmax(
     input: Array,
     dim: int = _REQUIRED,
@@ -95,10 +100,13 @@ def softmax(
     if plain and axis is _REQUIRED and is_eager_torch():
         result = _C.try_softmax(input, dim, False)
     if result is None:
+        if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
+            return _fx.record(tracer, softmax, locals())  # type: ignore[no-any-return]
         result = _softmax(input, dim, axis, False, scale, bias, mask, dtype, out)
     return result
 
 
+@_fx.public
 def log_softmax(
     input: Array,
     dim: int = _REQUIRED,
@@ -116,5 +124,7 @@ def log_softmax(
     if plain and axis is _REQUIRED and is_eager_torch():
         result = _C.try_softmax(input, dim, True)
     if result is None:
+        if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
+            return _fx.record(tracer, log_softmax, locals())  # type: ignore[no-any-return]
         result = _softmax(input, dim, axis, True, scale, bias, mask, dtype, out)
     return result

@@ -3,11 +3,11 @@
 from types import ModuleType
 from typing import Any, TypeVar
 
-from . import _C
+from . import _C, _fx
 from . import _token_options as options_of
 from ._arguments import check_flag
 from ._chunks import workspace_limit
-from ._frameworks import is_eager_torch, is_tensor
+from ._frameworks import fx_tracer, is_eager_torch, is_tensor
 from ._token_options import TokenStats
 
 Array = TypeVar("Array")
@@ -27,6 +27,7 @@ def _are_zero(first: object, second: object) -> bool:
     return type(first) is float and type(second) is float and first == second == 0
 
 
+@_fx.public
 def cross_entropy(
     input: Array,
     target: Any,
@@ -58,6 +59,8 @@ def cross_entropy(
         loss = _C.try_cross_entropy(input, target, ignore_index, form, False)
         if loss is not None:
             return loss
+    if tracer := fx_tracer(input, target, weight, scale, softcap, z_loss, label_smoothing, out):
+        return _fx.record(tracer, cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
     tokens = options_of.for_loss(
         target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
@@ -66,6 +69,7 @@ def cross_entropy(
     return loss
 
 
+@_fx.public
 def token_logprobs(
     logits: Any,
     index: Any,
@@ -80,10 +84,13 @@ def token_logprobs(
     `logits` is (..., classes), and `index` is (...) or (..., K). `scale` is a number, or an array
     that broadcasts to (...). All three results are differentiable.
     """
+    if tracer := fx_tracer(logits, index, scale, softcap, out):
+        return _fx.record(tracer, token_logprobs, locals())  # type: ignore[no-any-return]
     tokens = options_of.for_logprobs(index, scale, softcap, entropy)
     return TokenStats(*_front_end(logits, False).from_logits(logits, tokens, None, False, out))
 
 
+@_fx.public
 def linear_cross_entropy(
     input: Array,
     linear_weight: Any,
@@ -110,6 +117,8 @@ def linear_cross_entropy(
     1 GiB by default. `skip_ignored` drops ignored tokens before the matrix products, for one wait
     for the device. `options` is PyTorch's, and is not used.
     """
+    if tracer := fx_tracer(input, linear_weight, target, linear_bias, weight, scale, out):
+        return _fx.record(tracer, linear_cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
     check_flag("skip_ignored", skip_ignored)
     tokens = options_of.for_loss(
@@ -121,6 +130,7 @@ def linear_cross_entropy(
     return loss
 
 
+@_fx.public
 def linear_token_logprobs(
     input: Any,
     linear_weight: Any,
@@ -134,6 +144,8 @@ def linear_token_logprobs(
     out: Any = None,
 ) -> TokenStats:
     """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time."""
+    if tracer := fx_tracer(input, linear_weight, index, linear_bias, scale, softcap, out):
+        return _fx.record(tracer, linear_token_logprobs, locals())  # type: ignore[no-any-return]
     tokens = options_of.for_logprobs(index, scale, softcap, entropy)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
     return TokenStats(*_front_end(input, True).from_head(*head, tokens, None, False, False, out))

@@ -17,9 +17,29 @@ class LogSumExp(torch.nn.Module):
         super().__init__()
         self.dim, self.keepdim = dim, keepdim
 
-    def forward(self, input: Tensor, **options: Any) -> Tensor:
-        """`options` are the keywords of `fusedops.logsumexp`."""
-        return _slices.logsumexp(input, self.dim, self.keepdim, **options)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        scale: Any = None,
+        bias: Any = None,
+        mask: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
+        keepdims: bool | None = None,
+    ) -> Tensor:
+        """The keywords are those of `fusedops.logsumexp`, spelled out for torch.fx."""
+        return _slices.logsumexp(
+            input,
+            self.dim,
+            self.keepdim,
+            scale=scale,
+            bias=bias,
+            mask=mask,
+            dtype=dtype,
+            out=out,
+            keepdims=keepdims,
+        )
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, keepdim={self.keepdim}"
@@ -29,19 +49,39 @@ def _softmax_dim(dim: int | None, input: Tensor) -> int:
     if dim is not None:
         return dim
     warnings.warn("dim is None, so PyTorch's deprecated rule picks one: give a dim", stacklevel=5)
-    return 0 if input.ndim in (0, 1, 3) else 1
+    return (input.ndim > 1) * (input.ndim != 3)  # 0 or 1, with no branch for torch.fx to stop at
 
 
 class Softmax(torch.nn.Softmax):
-    def forward(self, input: Tensor, **options: Any) -> Tensor:
-        """`options` are the keywords of `fusedops.softmax`."""
-        return _slices.softmax(input, _softmax_dim(self.dim, input), **options)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        scale: Any = None,
+        bias: Any = None,
+        mask: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The keywords are those of `fusedops.softmax`."""
+        dim = _softmax_dim(self.dim, input)
+        return _slices.softmax(input, dim, dtype, scale=scale, bias=bias, mask=mask, out=out)
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
-    def forward(self, input: Tensor, **options: Any) -> Tensor:
-        """`options` are the keywords of `fusedops.log_softmax`."""
-        return _slices.log_softmax(input, _softmax_dim(self.dim, input), **options)
+    def forward(
+        self,
+        input: Tensor,
+        *,
+        scale: Any = None,
+        bias: Any = None,
+        mask: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The keywords are those of `fusedops.log_softmax`."""
+        dim = _softmax_dim(self.dim, input)
+        return _slices.log_softmax(input, dim, dtype, scale=scale, bias=bias, mask=mask, out=out)
 
 
 def _options_of(module: torch.nn.Module, *more: str) -> dict[str, Any]:
