@@ -90,20 +90,18 @@ def gradient_by_transform(x):
     "name",
     ["_len_torch_dispatch_stack", "_is_torch_function_mode_enabled", "_is_tracing", "_has_storage"],
 )
-def test_without_a_question_calls_take_the_dispatcher(name, monkeypatch):
+def test_without_a_question_calls_take_the_dispatcher(name):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             seen.append(operator.name())
             return operator(*args, **(kwargs or {}))
 
-    monkeypatch.setattr(torch.jit, "trace", print, raising=False)  # later releases have none
     x, seen = random((3, 5), grad=False), []
     with pytest.warns(UserWarning, match=f"no torch._C.{name}"), loaded_without(f"_C.{name}"):
         assert not _C.is_direct(x)
         check("log_softmax", random((3, 5)), 1)
         with Recorder():
             fusedops.softmax(x, 1)
-        monkeypatch.undo()
     assert "fusedops::softmax" in seen and _C.is_direct(x)
 
 

@@ -45,13 +45,14 @@ def _question(path: str, cautious_answer: bool) -> Any:
 
 
 are_transforms_active: Callable[[], bool] = _needed("_C._are_functorch_transforms_active")
+# torch.jit is on its way out. Once no sign of its tracer is left, there is no trace to notice.
+_has_tracer = any(map(_find, ["_C._is_tracing", "_C.TracingState", "jit.trace", "jit.is_tracing"]))
 # One that answers true, or raises, means that someone must see each operator.
 INTERCEPTORS = (
     _question("_C._len_torch_dispatch_stack", True),
     _question("_C._is_torch_function_mode_enabled", True),
     are_transforms_active,
-    # Later releases have no tracer to ask about.
-    *([_question("_C._is_tracing", True)] if _find("jit.trace") else []),
+    *([_question("_C._is_tracing", True)] if _has_tracer else []),
 )
 has_storage: Callable[[Tensor], bool] = _question("_C._has_storage", False)
 current_cuda_device = _find("_C._cuda_getDevice") or torch.cuda.current_device
