@@ -7,11 +7,19 @@ from ._arguments import Shape, check_shape, type_name
 from ._token_options import LOGPROBS_AND_ENTROPY, is_loss, is_reduced
 
 
+class _MissingDimError(IndexError, RuntimeError):
+    """PyTorch's IndexError, which programs written for fusedops catch as a RuntimeError."""
+
+
+class _UnbatchedTargetError(RuntimeError, ValueError):
+    """PyTorch's RuntimeError, which programs written for fusedops catch as a ValueError."""
+
+
 def class_dim(shape: Sequence[int], form: int) -> int:
     """PyTorch's loss has the classes on dim 1. The token functions have them last."""
     if not shape:
         name = "input" if is_loss(form) else "logits"
-        raise RuntimeError(f"{name} has no dims: expected a dim of classes")
+        raise _MissingDimError(f"{name} has no dims: expected a dim of classes")
     return min(1, len(shape) - 1) if is_loss(form) else len(shape) - 1
 
 
@@ -19,7 +27,8 @@ def without(shape: Sequence[int], dim: int) -> Shape:
     return (*shape[:dim], *shape[dim + 1 :])
 
 
-def check_index(shape: Sequence[int], tokens: Shape, form: int) -> None:
+def check_index(shape: Sequence[int], tokens: Shape, form: int, looks_soft: bool = False) -> None:
+    """`looks_soft` says that a target has the dtype or the shape of probabilities."""
     shape = tuple(shape)
     if not is_loss(form):
         if len(shape) - len(tokens) not in (0, 1) or shape[: len(tokens)] != tokens:
@@ -31,7 +40,9 @@ def check_index(shape: Sequence[int], tokens: Shape, form: int) -> None:
             wrong_batch = not shape or shape[0] != tokens[0]
         else:
             wrong_batch = len(shape) == 1 or (bool(tokens) and shape[0] != tokens[0])
-        error = ValueError if wrong_batch else RuntimeError
+        error: type[Exception] = ValueError if wrong_batch else RuntimeError
+        if looks_soft and not tokens:
+            error = _UnbatchedTargetError
         raise error(f"target has shape {list(shape)}: expected {list(tokens)}")
 
 

@@ -22,13 +22,11 @@ W = torch.arange(20.0).view(5, 4).cos()
         ({"target": T[:, None]}, "target has shape"),
         ({"target": T[0]}, "target has shape"),
         ({"input": X[0], "target": T[:2]}, "target has shape"),
-        ({"input": X[0, 0], "target": T[0]}, "input has no dims"),
         ({"input": X[:, :, None], "target": T}, "target has shape"),
         ({"input": X[:, :, None], "target": T[:2, None]}, "target has shape"),
         ({"input": X[:, :, None], "target": T.expand(3, 3)}, "target has shape"),
-        ({"target": T.float()}, "target has dtype torch.float32: expected int64 or int32"),
+        ({"target": T.float()}, "target has dtype torch.float32: expected integers"),
         ({"target": T.bool()}, "target has dtype"),
-        ({"target": T.short()}, "target has dtype"),
         ({"target": X.long()}, "target has shape"),
         ({"target": T.tolist()}, "target is of type list"),
         ({"target": T + 1}, r"target\[1\] is 4, which is out of bounds: expected 0 to 3"),
@@ -96,6 +94,56 @@ def test_errors_have_pytorchs_type(arguments, message):
 def test_errors(name, arguments, options, error, message):
     with pytest.raises(error, match=message):
         getattr(fusedops, name)(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("input", "target", "released"),
+    [
+        (X[0, 0], T[0], RuntimeError),
+        (X[0, 0], T, RuntimeError),
+        (X[0, 0], X[0, 0], RuntimeError),
+        (X[0], T.new_zeros(4), ValueError),
+        (X[0], X[0, :3], ValueError),
+    ],
+)
+def test_errors_that_are_of_two_types(input, target, released):
+    with pytest.raises(Exception) as theirs:
+        functional.cross_entropy(input, target)
+    with pytest.raises(theirs.type, match=r"input has no dims|target has shape") as ours:
+        fusedops.cross_entropy(input, target)
+    assert isinstance(ours.value, released)
+
+
+INTEGERS = [torch.int8, torch.int16, torch.int32, torch.uint8, torch.uint16, torch.uint32]
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, torch.uint64], ids=str)
+def test_indices_of_any_integer_dtype(real_device, dtype):
+    x, w, t = (each.to(real_device) for each in (X.double(), W.double(), T))
+    logits, given = X.double() @ W.double().T, T.to(dtype).to(real_device)
+    # Each of the last three is 3 once it has wrapped to some dtype.
+    for ignored in (3, 3 - 2**8, 3 + 2**16, 3 + 2**32):
+        options = {"ignore_index": ignored}
+
+        def loss(v, options=options):
+            return fusedops.cross_entropy(v, given, **options)
+
+        losses = [
+            loss(x @ w.T),
+            torch.func.jvp(loss, (x @ w.T,), (x @ w.T,))[0],
+            fusedops.linear_cross_entropy(x, w, given, skip_ignored=True, **options),
+        ]
+        expected = functional.cross_entropy(logits, T, **options).to(real_device)
+        torch.testing.assert_close(losses, [expected] * 3, rtol=1e-12, atol=0)
+    expected = (x @ w.T).log_softmax(1).gather(1, t[:, None])[:, 0]
+    picked = fusedops.token_logprobs(x @ w.T, given), fusedops.linear_token_logprobs(x, w, given)
+    torch.testing.assert_close([each[0] for each in picked], [expected] * 2, rtol=1e-12, atol=0)
+
+
+def test_a_large_unsigned_target_is_not_the_ignored_one():
+    for dtype, signed in [(torch.uint8, torch.int8), (torch.uint64, torch.int64)]:
+        with pytest.raises(IndexError, match=r"target\[0\] is \d+"):
+            fusedops.cross_entropy(X, torch.full((3,), -100, dtype=signed).view(dtype))
 
 
 def test_check_targets_names_the_position_and_value(device):

@@ -6,7 +6,7 @@ import torch
 
 from .. import _C
 from .._merge_arguments import Parts
-from . import tensors
+from . import outs, tensors
 from .composed import working_dtype
 from .hooks import workspace
 from .merge_operators import forward as merge_operator
@@ -17,7 +17,8 @@ def merge_attention(parts: Parts, out: Any) -> Any:
     first, operands = outputs[0], [*outputs, *lses]
     named = {**parts.outputs, **parts.lses}
     if out is not None:
-        named.update({"out[0]": out[0], "out[1]": out[1]})
+        named_outs = {"out[0]": out[0], "out[1]": out[1]}
+        named.update(named_outs)
     for name, each in named.items():
         tensors.check_tensor(name, each, "outputs", first)
     shape = parts.merged_shape(outputs, lses)
@@ -34,12 +35,11 @@ def merge_attention(parts: Parts, out: Any) -> Any:
         raise RuntimeError(f"out[0] has dtype {output.dtype}: expected one that can hold {dtype}")
     if lse.dtype not in (torch.float32, torch.float64):
         raise RuntimeError(f"out[1] has dtype {lse.dtype}: expected {working_dtype(dtype)}")
-    tensors.prepare_out("out[0]", output, shape, [*operands, lse])
-    tensors.prepare_out("out[1]", lse, shape[:-1], operands)
-    if has_kernel and tensors.can_write_directly(out, operands):
+    outs.prepare(named_outs, [shape, shape[:-1]], operands)
+    if has_kernel and outs.can_write_directly(out, operands):
         _C.merge_attention(workspace, None, parts.dim, parts.base, outputs, lses, output, lse)
         torch.autograd.graph.increment_version(out)
         return output, lse
     wide = dtype == torch.float64 or lse.dtype == torch.float64
     results = run(parts.dim, parts.base, torch.float64 if wide else output.dtype, *operands)
-    return output.copy_(results[0]), lse.copy_(results[1])
+    return tuple(outs.copied(named_outs, results))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .. import _C, _arguments
 from .._frameworks import is_number
-from . import scores, tensors
+from . import outs, scores, tensors
+from .composed import working_dtype
 from .hooks import KERNEL_DTYPES, workspace
 from .logsumexp import forward as logsumexp_operator
 from .softmax import forward as softmax_operator
@@ -21,31 +22,41 @@ _LONGEST_RECOMPUTED = 128
 class _Scores:
     """input * scale + bias where mask is true, checked."""
 
-    def __init__(self, input: Tensor, scale: Any, bias: Any, mask: Any) -> None:
+    def __init__(
+        self, input: Tensor, scale: Any, bias: Any, mask: Any, dtype: Any, out: Any
+    ) -> None:
         tensors.check_tensor("input", input, "input", input)
         self.input, self.floats = input, [input]
-        number = 1.0
         if isinstance(scale, Tensor):
             scale = tensors.beside("scale", scale, input)
             self.floats.append(scale)
-        elif is_number(scale):
-            scale, number = None, float(scale)
-        elif scale is not None:
-            given = _arguments.type_name(scale)
-            raise TypeError(f"scale is of type {given}: expected a number or a tensor")
-        if bias is not None:
+        if isinstance(bias, Tensor):
             bias = tensors.beside("bias", bias, input)
             self.floats.append(bias)
         if mask is not None:
             mask = tensors.beside("mask", mask, input)
             if mask.dtype != torch.bool:
                 raise RuntimeError(f"mask has dtype {mask.dtype}: expected torch.bool")
+        # As in PyTorch, scalars have no say in the dtype.
+        self.natural_dtype = tensors.promoted_dtype(self.floats)
+        self.dtype = self._result_dtype(dtype, out)
+        number = 1.0
+        if scale is not None and not isinstance(scale, Tensor):
+            if is_number(scale):
+                scale, number = None, float(scale)
+            else:
+                scale = self._scalar("scale", scale)
+        if bias is not None and not isinstance(bias, Tensor):
+            bias = self._scalar("bias", bias)
         self.mask = mask
         self.operands = input, scale, number, bias, mask
         self.shape = scores.shape_of(input, scale, bias, mask)
-        self.natural_dtype = tensors.promoted_dtype(self.floats)
 
-    def result_dtype(self, dtype: Any, out: Any) -> torch.dtype:
+    def _scalar(self, name: str, value: Any) -> Tensor:
+        working = working_dtype(self.dtype, *self.floats)
+        return tensors.from_scalar(name, value, self.input, working)
+
+    def _result_dtype(self, dtype: Any, out: Any) -> torch.dtype:
         tensors.check_dtype(dtype)
         natural = self.natural_dtype or torch.get_default_dtype()
         if out is not None:
@@ -70,10 +81,10 @@ class _Scores:
     def wrote_directly(
         self, kernel: Any, out: Tensor, shape: _arguments.Shape, *options: object
     ) -> bool:
-        tensors.prepare_out("out", out, shape, self.floats)
+        outs.prepare({"out": out}, [shape], self.floats)
         if not self.has_kernel(out.dtype):
             return False
-        if not tensors.can_write_directly([out], [*self.floats, self.mask]):
+        if not outs.can_write_directly([out], [*self.floats, self.mask]):
             return False
         kernel(workspace, None, *self.operands, *options, out)
         torch.autograd.graph.increment_version(out)
@@ -93,10 +104,10 @@ def _is_short(shape: Sequence[int], dims: Sequence[int]) -> bool:
 def logsumexp(
     input: Tensor, dim: Any, keepdim: bool, scale: Any, bias: Any, mask: Any, dtype: Any, out: Any
 ) -> Any:
-    call = _Scores(input, scale, bias, mask)
+    call = _Scores(input, scale, bias, mask, dtype, out)
     dims = _arguments.several_dims(dim, len(call.shape))
     _arguments.check_flag("keepdim", keepdim)
-    dtype = call.result_dtype(dtype, out)
+    dtype = call.dtype
     if out is not None:
         shape = _arguments.reduced_shape(call.shape, dims, keepdim)
         if call.wrote_directly(_C.logsumexp, out, shape, dims, None):
@@ -106,21 +117,22 @@ def logsumexp(
     )
     run = call.runner(logsumexp_operator, "logsumexp", dtype)
     result = run(*call.operands, dims, keepdim, dtype, keep_stats)[0]
-    return result if out is None else out.copy_(result)
+    return result if out is None else outs.copied({"out": out}, [result])[0]
 
 
 def softmax(
     input: Tensor, dim: Any, log: bool, scale: Any, bias: Any, mask: Any, dtype: Any, out: Any
 ) -> Any:
-    call = _Scores(input, scale, bias, mask)
+    call = _Scores(input, scale, bias, mask, dtype, out)
     dims = _arguments.one_dim(dim, len(call.shape))
-    if call.natural_dtype is None and dtype is None and scale is None:
+    makes_floats = scale is not None or not (bias is None or isinstance(bias, Tensor))
+    if call.natural_dtype is None and dtype is None and not makes_floats:
         raise NotImplementedError(f"input has dtype {input.dtype}: expected floats, or a dtype=")
-    dtype = call.result_dtype(dtype, out)
+    dtype = call.dtype
     if dtype.is_complex:
         raise NotImplementedError(f"the result would be {dtype}: softmax expects real numbers")
     if out is not None and call.wrote_directly(_C.softmax, out, tuple(call.shape), dims, log):
         return out
     run = call.runner(softmax_operator, "softmax", dtype)
     result = run(*call.operands, dims, log, dtype)
-    return result if out is None else out.copy_(result)
+    return result if out is None else outs.copied({"out": out}, [result])[0]

@@ -1,14 +1,24 @@
 """Checks and questions about tensor arguments that every operator has."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _C
-from .._arguments import Shape, check_shape, type_name
+from .._arguments import type_name
+from .._frameworks import is_number
 from .hooks import KERNEL_DTYPES
+
+# Packed, quantized and raw dtypes, which PyTorch can't convert.
+_OPAQUE = {
+    dtype
+    for dtype in vars(torch).values()
+    if type(dtype) is torch.dtype and re.match(r"torch\.(float4|bits|q|u?int[1-7]$)", str(dtype))
+}
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
@@ -23,11 +33,15 @@ def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
     if value.layout != torch.strided or value.is_nested:
         given = "nested" if value.is_nested else value.layout
         raise NotImplementedError(f"{name} has layout {given}: expected torch.strided")
+    if value.dtype in _OPAQUE:
+        raise NotImplementedError(f"{name} has dtype {value.dtype}: expected one of plain numbers")
 
 
 def check_dtype(dtype: Any) -> None:
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is of type {type_name(dtype)}: expected a torch.dtype")
+    if dtype is not None and dtype in _OPAQUE:
+        raise NotImplementedError(f"dtype is {dtype}: expected one of plain numbers")
 
 
 def dtype_of_out(out: Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -44,6 +58,25 @@ def beside(name: str, operand: Any, input: Tensor) -> Tensor:
         return input.new_full((), operand.item(), dtype=operand.dtype)
     check_tensor(name, operand, "input", input)
     return operand  # type: ignore[no-any-return]
+
+
+def _is_real_array_scalar(value: Any) -> bool:
+    """NumPy's that are no `numbers.Real`: bools, ml_dtypes' floats and 0-d arrays."""
+    if not hasattr(value, "__array_interface__"):
+        return False
+    return getattr(value, "shape", None) == () and is_number(value.item())
+
+
+def from_scalar(name: str, value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A 0-d tensor in the arithmetic's dtype. It is filled, as a copy from the host would wait."""
+    if torch.compiler.is_dynamo_compiling() and type_name(value) == "ndarray" and value.ndim == 0:
+        # The compiler holds a NumPy scalar as an array, whose value it can't read.
+        return beside(name, torch.as_tensor(value).to(dtype), like)
+    if not (is_number(value) or _is_real_array_scalar(value)):
+        raise TypeError(f"{name} is of type {type_name(value)}: expected a number or a tensor")
+    number = float(value)
+    is_huge = _LARGEST_FLOAT32 < abs(number) < math.inf
+    return like.new_full((), number, dtype=torch.float64 if is_huge else dtype)
 
 
 def is_dtensor(*values: Any) -> bool:
@@ -69,6 +102,15 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
 
 
+def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """PyTorch has no rule for float8. Here it gives way to any wider dtype."""
+    if first.itemsize > 1 and second.itemsize > 1:
+        return torch.promote_types(first, second)
+    if first.itemsize == second.itemsize:
+        return first if first == second else torch.float32
+    return first if first.itemsize > 1 else second
+
+
 def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
     """PyTorch's rule, under which 0-d tensors count only when all are. None for integers."""
     inexact = [each for each in tensors if each.is_floating_point() or each.is_complex()]
@@ -77,7 +119,7 @@ def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
     deciding = [each for each in inexact if each.ndim > 0 or each.is_complex()] or inexact
     dtype = deciding[0].dtype
     for each in deciding[1:]:
-        dtype = torch.promote_types(dtype, each.dtype)
+        dtype = _promoted(dtype, each.dtype)
     return dtype
 
 
@@ -85,23 +127,3 @@ def autocast_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
     if dtype.itemsize == 2 and like.is_cuda and torch.is_autocast_enabled():
         return torch.float32
     return dtype
-
-
-def prepare_out(name: str, out: Tensor, shape: Shape, inputs: Sequence[Tensor]) -> None:
-    """As in PyTorch, an `out` with no elements takes the result's shape."""
-    if needs_gradient([*inputs, out]):
-        raise RuntimeError(
-            "out is given, but an argument requires grad: expected no out=, or torch.no_grad()"
-        )
-    if out.numel() == 0 and out.shape != shape:
-        out.resize_(shape)
-    check_shape(name, out.shape, shape)
-
-
-def can_write_directly(outs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> bool:
-    """If not, copy_ does the writing, with all of PyTorch's own checks."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
-    if not torch.is_inference_mode_enabled() and any([out.is_inference() for out in outs]):
-        return False
-    return _C.is_direct(*outs, *[each for each in inputs if each is not None])

@@ -9,9 +9,11 @@ from torch import Tensor
 from .. import _token_shapes
 from .._arguments import Shape, check_shape
 from .._token_options import EACH_LOSS, Tokens, index_name, is_loss, is_reduced
-from . import composed_tokens, private, tensors
+from . import composed_tokens, outs, private, tensors
 from .composed import working_dtype
 from .token_operators import checked_target
+
+_NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint16, torch.uint8)
 
 
 def is_autocasting(like: Tensor) -> bool:
@@ -29,7 +31,8 @@ def result_dtype(logits: torch.dtype, like: Tensor, form: int, dtype: Any, out: 
     if dtype is None:
         return torch.float32 if logits.itemsize == 2 and is_autocasting(like) else logits
     if not dtype.is_floating_point:
-        raise NotImplementedError(f"dtype is {dtype}: expected a floating-point dtype")
+        name = "out has dtype" if isinstance(out, Tensor) else "dtype is"
+        raise NotImplementedError(f"{name} {dtype}: expected a floating-point dtype")
     return dtype  # type: ignore[no-any-return]
 
 
@@ -48,17 +51,25 @@ def _has_probabilities(tokens: Tokens, logits: Shape) -> bool:
     return target.ndim == len(logits) and tuple(target.shape) == logits
 
 
-def _checked_index(tokens: Tokens, shape: Shape) -> Tensor:
+def _checked_index(tokens: Tokens, logits: Shape, shape: Shape) -> Tensor:
     index: Tensor = tokens.indices
     if is_loss(tokens.form) and not shape and index.shape == (1,):
         index = index[0]  # as PyTorch allows
-    _token_shapes.check_index(index.shape, shape, tokens.form)
-    if index.dtype not in (torch.int64, torch.int32, torch.uint8):
+    looks_soft = index.is_floating_point() or (index.ndim == 1 and tuple(index.shape) == logits)
+    _token_shapes.check_index(index.shape, shape, tokens.form, looks_soft)
+    if index.dtype not in (torch.int64, *_NARROW_INTEGERS, torch.uint32, torch.uint64):
         also = ", or probabilities shaped as the logits" if is_loss(tokens.form) else ""
         raise RuntimeError(
-            f"{index_name(tokens.form)} has dtype {index.dtype}: expected int64 or int32{also}"
+            f"{index_name(tokens.form)} has dtype {index.dtype}: expected integers{also}"
         )
-    return index.int() if index.dtype == torch.uint8 else index
+    if index.dtype == torch.int64:
+        return index
+    # PyTorch compares in the tensor's dtype, so that must hold ignore_index too.
+    if index.dtype in _NARROW_INTEGERS and -(2**31) <= tokens.ignore_index < 2**31:
+        return index if index.dtype == torch.int32 else index.int()
+    wide = index.long()
+    # From 2^63 on it has wrapped: keep it out of range, and apart from ignore_index.
+    return torch.where(wide < 0, 2**63 - 1, wide) if index.dtype == torch.uint64 else wide
 
 
 def checked(
@@ -78,7 +89,7 @@ def checked(
             f"ignore_index is {tokens.ignore_index}: expected none with probabilities as target"
         )
     if not is_soft:
-        index = _checked_index(tokens, shape)
+        index = _checked_index(tokens, logits, shape)
     if weight is not None:
         tensors.check_tensor("weight", weight, "input", first)
         # Across ranks, the number of classes is known only after the exchange.
@@ -89,6 +100,8 @@ def checked(
             raise RuntimeError("weight requires grad: expected constant class weights")
         weight = _floats("weight", weight, working)
     if scale is not None:
+        if not isinstance(scale, Tensor):
+            scale = tensors.from_scalar("scale", scale, first, working)
         scale = _floats("scale", tensors.beside("scale", scale, first), working)
         # In the arithmetic's dtype first, so that its gradient is summed in that.
         scale = (
@@ -116,11 +129,11 @@ def results_of(
 def delivered(results: Sequence[Any], form: int, out: Any) -> Any:
     if out is None:
         return results
-    outs = _token_shapes.named_outs(out, form)
-    for (name, each), result in zip(outs.items(), results, strict=False):
+    named = _token_shapes.named_outs(out, form)
+    results = results[: len(named)]
+    for (name, each), result in zip(named.items(), results, strict=True):
         tensors.check_tensor(name, each, "input", result)
         if each.dtype != result.dtype:
             raise RuntimeError(f"{name} has dtype {each.dtype}: expected {result.dtype}")
-        tensors.prepare_out(name, each, tuple(result.shape), [result])
-    copies = [each.copy_(result) for each, result in zip(outs.values(), results, strict=False)]
-    return [*copies, None][:3]
+    outs.prepare(named, [tuple(result.shape) for result in results], results)
+    return [*outs.copied(named, results), None][:3]
