@@ -16,13 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fusedops
 from fusedops import _C, _frameworks
 from fusedops._torch import hooks, private, shortcuts
+from fusedops._torch.operator import Operator
 
 PACKAGE = Path(fusedops.__file__).parent
 PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_current_frames"}
 HUGGING_FACES = {"_loss_function", "_old_forward"}
+NOT_PYTORCHS = PYTHONS | HUGGING_FACES | set(vars(Operator))
 ELSEWHERE = {
     "_frameworks.py": {"_dynamo_marked_constant"},  # needed before PyTorch is imported
     "linear.py": {"_C", "_are_functorch_transforms_active", "_is_exporting_flag"},
+    "flops.py": {"_python_dispatch", "_get_current_dispatch_mode_stack"},
+    "token_passes.py": {"_C"},
     "collectives.py": {"_resolve_process_group"},
     "transformers.py": {"_orig_mod"},
     "causal_patch.py": {"_forward_pre_hooks"},
@@ -46,7 +50,7 @@ def private_names(source):
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             words = re.findall(r"\w+", ast.unparse(node))
             names.update(words if words[1] == "torch" else [])
-    return {name for name in names if re.match(r"_(?!_|fusedops)", name)} - PYTHONS - HUGGING_FACES
+    return {name for name in names if re.match(r"_(?!_|fusedops)", name)} - NOT_PYTORCHS
 
 
 def test_no_other_file_uses_a_private_name():
@@ -163,6 +167,13 @@ def test_without_the_export_flag(monkeypatch):
     for answer in (False, True):
         monkeypatch.setattr(torch.compiler, "is_exporting", lambda answer=answer: answer)
         assert private.is_exporting() is answer
+
+
+def test_without_the_stack_of_modes():
+    with TorchDispatchMode() as mode:
+        assert private.dispatch_modes() == [mode]
+        with loaded_without("utils._python_dispatch._get_current_dispatch_mode_stack"):
+            assert private.dispatch_modes() == []
 
 
 def test_uncompiled():

@@ -58,6 +58,8 @@ has_storage: Callable[[Tensor], bool] = _question("_C._has_storage", False)
 current_cuda_device = _find("_C._cuda_getDevice") or torch.cuda.current_device
 # Without it, PyTorch's own error says that is_grads_batched can't take an operator.
 is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor") or (lambda _: False)
+# Without it, a FlopCounterMode made before the first call on a tensor misses our products.
+dispatch_modes = _find("utils._python_dispatch._get_current_dispatch_mode_stack") or list
 
 # For C, which reads the level without a call, and takes the long way if it is missing.
 FORWARD_AD_GLOBALS, FORWARD_LEVEL_NAME = vars(forward_ad), "_current_level"
@@ -93,7 +95,7 @@ def empty_strided(device: str) -> Callable[..., Any]:
     return _find(f"_C._dynamo.guards._empty_strided_{device}") or public
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply` without its Python wrapper, which only looks for torch.func."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
