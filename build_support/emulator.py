@@ -7,7 +7,7 @@ from pathlib import Path
 from .compiling import Unit, compile_all
 
 ROOT = Path(__file__).resolve().parent.parent
-REPLACED = ("device.cu", "cublas.cu")  # by the emulator's own .cpp files
+REPLACED = ("context.cu", "device.cu", "cublas.cu")  # by the emulator's own .cpp files
 
 
 def build_emulator() -> Path:

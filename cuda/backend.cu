@@ -8,7 +8,7 @@ static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* 
     case FO_LOGSUMEXP:
       return fo_cuda_logsumexp(job, plan, launch, error);
     case FO_SOFTMAX:
-      return fo_cuda_softmax(job, plan, launch, error);
+      return (job->log ? fo_cuda_log_softmax : fo_cuda_softmax)(job, plan, launch, error);
     default:
       return fo_cuda_softmax_backward(job, plan, launch, error);
   }

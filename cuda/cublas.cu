@@ -62,12 +62,12 @@ bool check(const Library& lt, cublasStatus_t status, const char* doing, fo_error
                  lt.GetStatusString(status));
 }
 
-// For the current device. A failure is not remembered, since memory may be free next time.
-const Library* find_library(int device, fo_error* error) {
+// For the current context. A failure is not remembered, since memory may be free next time.
+const Library* find_library(const Context& context, fo_error* error) {
   static std::mutex opening;
-  static std::map<int, Library> libraries;
+  static std::map<const Context*, Library> libraries;
   const std::lock_guard<std::mutex> lock(opening);
-  Library& lt = libraries[device];
+  Library& lt = libraries[&context];
   if (lt.handle) return &lt;
   if (!load_functions(&lt, error)) return nullptr;
   // Whatever the handle allocates is no part of a graph that is being captured.
@@ -181,12 +181,7 @@ class Product {
 
 bool fo_cuda_product(const fo_product_job* job, const fo_launch* where, fo_error* error) {
   const fo::DeviceScope scope(where->device);
-  // cuBLAS needs a current context, which a thread of autograd's may not have yet.
-  if (!scope.entered(error) ||
-      !fo::check(cudaSetDevice(where->device), "select the device", error)) {
-    return false;
-  }
-  const fo::Library* lt = fo::find_library(where->device, error);
+  const fo::Library* lt = scope.entered(error) ? fo::find_library(scope.context(), error) : nullptr;
   return lt && fo::Product(*lt, *job).run(where->stream, error);
 }
 #else

@@ -1,7 +1,7 @@
 // From a plan to the one kernel that it names.
 //
 // An operator is a struct with kInputs, kFiller, kMaps, kReadsStats and State<Real>. One that
-// reduces has finish. One that maps has Map<Real>, make_maps, masked_result and prefetch_slices,
+// reduces has finish. One that maps has Map<Real>, make_maps, kMaskedResult and prefetch_slices,
 // maps_from_stats if it reads them, and kFoldsFactor if its maps already hold Params::factor.
 #pragma once
 
@@ -49,9 +49,11 @@ class Dispatch {
       if (fo_reads_stats(&job)) return start<map_kernel<Op, kWalk, Tile>>(params);
     }
     if constexpr (Op::kMaps) {
-      return start<normalise_kernel<Op, kWalk, Tile>>(params);
+      return launch_teams<normalise_kernel<Op, kWalk, Tile>>(params, Finishers::kAllBlocks, plan,
+                                                             where, error);
     } else {
-      return start<reduce_kernel<Op, kWalk, Tile>>(params);
+      return launch_teams<reduce_kernel<Op, kWalk, Tile>>(params, Finishers::kFirstBlock, plan,
+                                                          where, error);
     }
   }
 

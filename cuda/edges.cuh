@@ -58,7 +58,7 @@ struct RowEdges {
     FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) {
       batch.values[i / 2][i % 2] = get(p, i / 2, i % 2);
     }
-    state.absorb(p, batch);
+    state.absorb(batch);
   }
 
   template <class Map>
@@ -66,7 +66,7 @@ struct RowEdges {
     if (p.peel == 0) return;
     for_each(p, row, lane, [&](int edge, int64_t offset) {
       const float result =
-          map(p.log, [&](int input) { return get(p, input, edge); }) * unfolded_factor<Op>(p);
+          map([&](int input) { return get(p, input, edge); }) * unfolded_factor<Op>(p);
       store(row.at[FO_OUTPUT] + offset, round_to<T>(result));
     });
   }

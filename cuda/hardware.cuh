@@ -2,7 +2,6 @@
 // emulator/hardware.cuh has the same names, which is why this file is included with <>.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda_runtime.h>
 
 #include <atomic>
@@ -81,6 +80,22 @@ FO_DEVICE uint32_t larger_bf16_pair(uint32_t a, uint32_t b) {
   return a;
 }
 
+// These three keep a NaN.
+FO_DEVICE float smaller_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FO_DEVICE uint32_t smaller_f16_pair(uint32_t a, uint32_t b) {
+  asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+FO_DEVICE uint32_t smaller_bf16_pair(uint32_t a, uint32_t b) {
+  asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // 16 bytes, without passing through registers.
 FO_DEVICE void start_copy(char* shared, const char* global) {
   const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
@@ -104,16 +119,31 @@ FO_DEVICE uint32_t round_to_bf16_pair(float low, float high) {
   return round(high) << 16 | round(low);
 }
 
-FO_DEVICE uint32_t larger_f16_pair(uint32_t a, uint32_t b) {
-  return round_to_f16_pair(fmaxf(widen_f16(a), widen_f16(b)),
-                           fmaxf(widen_f16(a >> 16), widen_f16(b >> 16)));
+FO_DEVICE float smaller_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+template <class Choose>
+FO_DEVICE uint32_t chosen_f16_pair(uint32_t a, uint32_t b, Choose choose) {
+  return round_to_f16_pair(choose(widen_f16(a), widen_f16(b)),
+                           choose(widen_f16(a >> 16), widen_f16(b >> 16)));
 }
 
-FO_DEVICE uint32_t larger_bf16_pair(uint32_t a, uint32_t b) {
-  const auto larger = [](uint32_t x, uint32_t y) {
-    return __float_as_uint(fmaxf(__uint_as_float(x), __uint_as_float(y)));
+template <class Choose>
+FO_DEVICE uint32_t chosen_bf16_pair(uint32_t a, uint32_t b, Choose choose) {
+  const auto chosen = [&](uint32_t x, uint32_t y) {
+    return __float_as_uint(choose(__uint_as_float(x), __uint_as_float(y)));
   };
-  return (larger(a & 0xffff0000, b & 0xffff0000) & 0xffff0000) | larger(a << 16, b << 16) >> 16;
+  return (chosen(a & 0xffff0000, b & 0xffff0000) & 0xffff0000) | chosen(a << 16, b << 16) >> 16;
+}
+
+FO_DEVICE uint32_t larger_f16_pair(uint32_t a, uint32_t b) { return chosen_f16_pair(a, b, fmaxf); }
+FO_DEVICE uint32_t larger_bf16_pair(uint32_t a, uint32_t b) {
+  return chosen_bf16_pair(a, b, fmaxf);
+}
+FO_DEVICE uint32_t smaller_f16_pair(uint32_t a, uint32_t b) {
+  return chosen_f16_pair(a, b, smaller_or_nan);
+}
+FO_DEVICE uint32_t smaller_bf16_pair(uint32_t a, uint32_t b) {
+  return chosen_bf16_pair(a, b, smaller_or_nan);
 }
 
 FO_DEVICE void start_copy(char* shared, const char* global) {
@@ -179,8 +209,6 @@ FO_DEVICE T shuffle_xor(T value, int lane_bits) {
 
 FO_DEVICE void sync_block() { __syncthreads(); }
 
-FO_DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
-
 #if __CUDA_ARCH__ >= 900
 FO_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 
@@ -209,7 +237,7 @@ FO_DEVICE const char* shared_memory_of(int) { return shared_memory(); }
 FO_DEVICE void wait_for_earlier_kernels() {}
 #endif
 
-// device.cu. Bit d of `prepared` says that the kernel's attributes are set on device d.
+// device.cu. `prepared` has a bit for each context in which the kernel's attributes are set.
 bool launch_kernel(const void* kernel, std::atomic<uint64_t>* prepared, const void* params,
                    const LaunchShape& shape, const fo_launch& where, fo_error* error);
 

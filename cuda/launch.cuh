@@ -11,6 +11,7 @@ extern "C" {
 bool fo_cuda_get_limits(int device, fo_limits* limits, fo_error* error);
 bool fo_cuda_logsumexp(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_log_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_softmax_backward(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
 typedef bool fo_token_launcher(const fo_token_job*, const fo_token_plan*, const fo_launch*,
@@ -27,13 +28,12 @@ struct LaunchShape {
   int64_t blocks;
   int threads, shared_bytes;
   int cluster;  // blocks in one, or 1
-  bool syncs_grid, early;
+  bool early;
 };
 
 inline LaunchShape shape_of(const fo_plan& plan) {
-  return {plan.blocks,          plan.threads,
-          plan.shared_bytes,    plan.join == FO_CLUSTER ? plan.splits : 1,
-          plan.join == FO_GRID, plan.early_launch};
+  return {plan.blocks, plan.threads, plan.shared_bytes, plan.join == FO_CLUSTER ? plan.splits : 1,
+          plan.early_launch};
 }
 
 }  // namespace fo

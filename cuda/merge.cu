@@ -23,7 +23,7 @@ bool write_table(const fo_merge_job& job, const fo_launch& where, fo_error* erro
     piece.to = static_cast<int64_t*>(where.workspace) + first;
     piece.count = int(fo_min(job.words - first, sizeof piece.words / sizeof(int64_t)));
     memcpy(piece.words, job.table + first, piece.count * sizeof(int64_t));
-    if (!launch<write_table_kernel>(piece, {1, FO_MAX_THREADS, 0, 1, false, false}, where, error))
+    if (!launch<write_table_kernel>(piece, {1, FO_MAX_THREADS, 0, 1, false}, where, error))
       return false;
   }
   return true;
@@ -52,8 +52,7 @@ bool start(const fo_merge_job& job, const fo_merge_plan& plan, const fo_launch& 
                          static_cast<const int64_t*>(where.workspace),
                          {}};
   if (!p.spilled) memcpy(p.table, job.table, job.words * sizeof(int64_t));
-  const LaunchShape shape = {plan.blocks, plan.threads, plan.shared_bytes,
-                             1,           false,        plan.early_launch};
+  const LaunchShape shape = {plan.blocks, plan.threads, plan.shared_bytes, 1, plan.early_launch};
   if (job.backward) return launch<merge_backward_kernel<Row>>(p, shape, where, error);
   if constexpr (Row::kWidth == 8) {
     if (job.parts > 2) return launch<merge_kernel<Row, 4>>(p, shape, where, error);

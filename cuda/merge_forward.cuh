@@ -12,12 +12,14 @@ struct Blend {
   using Real = typename Row::Real;
   Real max = -MaxSum<Real>::kHighest;
   Real sum = 0;
+  Real below = 0;  // the part of `sum` from LSEs below the largest, whose 1 would swallow it
   typename Row::Values values = {};
 
   FO_DEVICE void restate(const MergeParams<Real>& p, Real top) {
     const Real factor = weight_of(p, max, top);
     Row::for_each([&](int k, int v) { values[k][v] *= factor; });
     sum *= factor;
+    if (top > max) below = sum;
     max = top;
   }
 
@@ -43,6 +45,7 @@ struct Blend {
       const Real weight = weight_of(p, lses[i], top);
       Row::for_each([&](int k, int v) { values[k][v] += weight * shares[i].get(k, v); });
       sum += weight;
+      if (lses[i] < top) below += weight;
     }
   }
 
@@ -50,9 +53,10 @@ struct Blend {
     Array<Real, 1> one = {max};
     team.all_reduce(one, Larger());
     restate(p, one.item[0]);
-    one = {sum};
-    team.all_reduce(one, Add());
-    sum = one.item[0];
+    Array<Real, 2> sums = {sum, below};
+    team.all_reduce(sums, Add());
+    sum = sums.item[0];
+    below = sums.item[1];
     auto all = same_bits<Array<Real, Row::kShare>>(values);
     team.all_reduce(all, Add());
     memcpy(values, all.item, sizeof values);
@@ -100,7 +104,8 @@ void merge_kernel(FO_PARAMS(MergeParams<typename Row::Real>) p) {
     sync_block();  // or a part's LSE is replaced while another warp has yet to read it
   if (exists && lane == 0 && part_lane == 0 && split == 0) {
     const Real log_base = p.log2_base * Real(0.6931471805599453);
-    row.write_lse(result, blend.max + log(blend.sum) * reciprocal(log_base));
+    const Real excess = blend.sum >= 1 && blend.sum < 2 ? blend.below : blend.sum - 1;
+    row.write_lse(result, blend.max + log1p(excess) * reciprocal(log_base));
   }
 }
 

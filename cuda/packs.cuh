@@ -81,19 +81,31 @@ struct Pack {
     }
   }
 
-  // Element by element, passing over NaN.
-  FO_DEVICE Pack larger(Pack other) const {
+  // Element by element, as fold.cuh's of the same names.
+  friend FO_DEVICE Pack larger(Pack a, Pack b) {
     FO_UNROLL for (int i = 0; i < kWords; ++i) {
-      auto& word = other.words.item[i];
+      auto& word = b.words.item[i];
       if constexpr (!kPaired) {
-        word = fmax(word, words.item[i]);
-      } else if constexpr (std::is_same_v<T, BFloat>) {
-        word = larger_bf16_pair(word, words.item[i]);
+        word = fmax(word, a.words.item[i]);
       } else {
-        word = larger_f16_pair(word, words.item[i]);
+        word =
+            (std::is_same_v<T, BFloat> ? larger_bf16_pair : larger_f16_pair)(word, a.words.item[i]);
       }
     }
-    return other;
+    return b;
+  }
+
+  friend FO_DEVICE Pack smaller_or_nan(Pack a, Pack b) {
+    FO_UNROLL for (int i = 0; i < kWords; ++i) {
+      auto& word = b.words.item[i];
+      if constexpr (!kPaired) {
+        word = smaller_or_nan(word, a.words.item[i]);
+      } else {
+        word = (std::is_same_v<T, BFloat> ? smaller_bf16_pair : smaller_f16_pair)(word,
+                                                                                  a.words.item[i]);
+      }
+    }
+    return b;
   }
 
   static FO_DEVICE Pack repeating(T value) {

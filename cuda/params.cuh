@@ -28,7 +28,9 @@ struct Params {
   int kept_end, dims_end;
   int lane_bits, unit_bits;  // log2 of a team's lanes, and of a block's units
   int splits, join;
-  bool log, scaled, factored;
+  int partials;  // the states that a unit's blocks leave for each other
+  bool resumes;  // this is the second of a grid's launches
+  bool scaled, factored;
   int axis_lanes;
   int axis_lane_bits;  // negative if that is no power of two
   int segment_lanes;
@@ -73,9 +75,8 @@ Params<Real> make_params(const fo_job& job, const fo_plan& plan, const fo_launch
   p.weave_mask = plan.weave == plan.units_per_line ? 0 : -plan.weave;
   p.lane_bits = fo_floor_log2(plan.lanes);
   p.unit_bits = fo_floor_log2(plan.threads) - p.lane_bits;
-  p.splits = plan.splits;
+  p.partials = p.splits = plan.splits;
   p.join = plan.join;
-  p.log = job.log;
   p.scaled = job.scale != 1;
   p.factored = job.factor != 1;
   p.axis_lanes = int(plan.axis_lanes);

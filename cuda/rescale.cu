@@ -50,7 +50,7 @@ bool fo_cuda_rescale(const fo_rescale_job* job, const fo_launch* where, fo_error
       fo_min(fo_ceil_div(bytes, FO_MAX_THREADS * kPacksAThread * FO_VECTOR_BYTES),
              limits.multiprocessors * kBlocksAMultiprocessor);
   const RescaleParams p = {*job, blocks * FO_MAX_THREADS};
-  const LaunchShape shape = {blocks, FO_MAX_THREADS, 0, 1, false, false};
+  const LaunchShape shape = {blocks, FO_MAX_THREADS, 0, 1, false};
   if (job->dtype == FO_BF16) return launch<rescale_kernel<BFloat>>(p, shape, *where, error);
   if (job->dtype == FO_F16) return launch<rescale_kernel<Half>>(p, shape, *where, error);
   if (job->dtype == FO_F32) return launch<rescale_kernel<float>>(p, shape, *where, error);

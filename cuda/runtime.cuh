@@ -8,52 +8,48 @@
 
 namespace fo {
 
+// Sets the error for a status that is not success, with its remedy if it has one.
+bool report(cudaError_t status, const char* doing, fo_error* error);
+
 inline bool check(cudaError_t status, const char* doing, fo_error* error) {
-  if (status == cudaSuccess) return true;
-  cudaGetLastError();
-  const bool no_room = status == cudaErrorCooperativeLaunchTooLarge ||
-                       status == cudaErrorInvalidClusterSize ||
-                       status == cudaErrorLaunchOutOfResources;
-  const bool wrong_card =
-      status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction;
-  return fo_fail(error, no_room ? FO_ERROR_LAUNCH_SHAPE : FO_ERROR_DEVICE,
-                 "CUDA failed to %s: %s%s", doing, cudaGetErrorString(status),
-                 wrong_card ? "; rebuild fusedops with FUSEDOPS_CUDA_ARCHS set for this card" : "");
+  return status == cudaSuccess || report(status, doing, error);
 }
 
-template <class Function>
-Function driver_function(const char* name) {
+// Null if the driver lacks it. It returns a CUresult.
+template <class... Arguments>
+auto driver_function(const char* name) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
   cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
 #else
   cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
 #endif
-  return reinterpret_cast<Function>(function);
+  return reinterpret_cast<CUresult (*)(Arguments...)>(function);
 }
 
-// Makes a device current for a while. It restores the thread's context and not its device number,
-// since cudaSetDevice(0) in a thread that had no context would create one on device 0.
+// What holds for one context. A device can have several, such as green ones with a share of it.
+struct Context {
+  unsigned long long id;
+  int device;
+  uint64_t bit;  // its own in a set of contexts, or 0 once they have run out
+  fo_limits limits;
+};
+
+// Makes a device current for a while. If the thread's context is on that device, it is the one
+// used.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) {
-    int current = 0;
-    status_ = cudaGetDevice(&current);
-    if (status_ != cudaSuccess || current == device) return;
-    static const auto get = driver_function<CUresult (*)(CUcontext*)>("cuCtxGetCurrent");
-    switched_ = get && get(&previous_) == CUDA_SUCCESS;
-    status_ = cudaSetDevice(device);
-  }
+  explicit DeviceScope(int device);
   DeviceScope(const DeviceScope&) = delete;
-  ~DeviceScope() {
-    if (!switched_) return;
-    static const auto set = driver_function<CUresult (*)(CUcontext)>("cuCtxSetCurrent");
-    if (set) set(previous_);
-  }
-  bool entered(fo_error* error) const { return check(status_, "select the device", error); }
+  ~DeviceScope();
+  bool entered(fo_error* error) const;
+  const Context& context() const { return *context_; }
 
  private:
-  cudaError_t status_;
+  bool enter(int device);
+
+  const Context* context_ = nullptr;
+  fo_error error_;
   CUcontext previous_ = nullptr;
   bool switched_ = false;
 };

@@ -30,7 +30,7 @@ struct PackedLane {
   }
 
   template <int kCount, bool kWhole, class State>
-  FO_DEVICE void absorb_from(const Params<float>& p, int from, State& state) const {
+  FO_DEVICE void absorb_from(int from, State& state) const {
     PlainBatch<Op::kInputs, kCount> batch;
     FO_UNROLL for (int i = 0; i < kCount; ++i) {
       FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
@@ -38,27 +38,27 @@ struct PackedLane {
         if (kWhole || from + i < count) batch.values[input][i] = get(input, from + i);
       }
     }
-    state.absorb(p, batch);
+    state.absorb(batch);
   }
 
   template <class State>
-  FO_DEVICE void add_to(const Params<float>& p, State& state) const {
+  FO_DEVICE void add_to(State& state) const {
     int from = 0;
-    FO_NO_UNROLL for (; from + 16 <= count; from += 16) absorb_from<16, true>(p, from, state);
-    if (from + 8 <= count) absorb_from<8, true>(p, from, state), from += 8;
+    FO_NO_UNROLL for (; from + 16 <= count; from += 16) absorb_from<16, true>(from, state);
+    if (from + 8 <= count) absorb_from<8, true>(from, state), from += 8;
     if (from + 4 < count) {
-      absorb_from<7, false>(p, from, state);
+      absorb_from<7, false>(from, state);
     } else if (from < count) {
-      absorb_from<4, false>(p, from, state);
+      absorb_from<4, false>(from, state);
     }
   }
 
   // In place, over input 0. Each batch is read before any of it is written, so the reads overlap.
   template <class Map>
-  FO_DEVICE void apply(const Params<float>& p, const Map& map) const {
+  FO_DEVICE void apply(const Map& map) const {
     constexpr int kBatch = 4;
     const auto result_at = [&](int i) {
-      return round_to<T>(map(p.log, [&](int input) { return get(input, i); }));
+      return round_to<T>(map([&](int input) { return get(input, i); }));
     };
     int from = 0;
     FO_NO_UNROLL for (; from + kBatch <= count; from += kBatch) {
@@ -99,13 +99,13 @@ FO_DEVICE bool take_tiny_rows(const Params<float>& p, const Cursor& block, int r
         FO_UNROLL for (int v = 0; v < kWidth; ++v) batch.values[input][i + v] = pack[v];
       }
     }
-    const State states[] = {State::of(p, batch)};
+    const State states[] = {State::of(batch)};
     if constexpr (Op::kMaps) {
       typename Op::template Map<float> maps[1];
       Op::make_maps(p, unit, states, maps);
       FO_UNROLL for (int i = 0; i < kLength; i += kWidth) {
         store(staged + i * sizeof(T), Pack<T, kWidth>::rounding([&](int v) {
-                return maps[0](p.log, [&](int input) { return batch.get(input, i + v); });
+                return maps[0]([&](int input) { return batch.get(input, i + v); });
               }));
       }
     } else {
@@ -164,12 +164,12 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
 
     if constexpr (Op::kMaps) Op::prefetch_slices(p, unit);
     State states[1] = {State::empty()};
-    own.add_to(p, states[0]);
+    own.add_to(states[0]);
     if (team.has_company()) State::unite(states, team);
     if constexpr (Op::kMaps) {
       typename Op::template Map<float> maps[1];
       Op::make_maps(p, unit, states, maps);
-      own.apply(p, maps[0]);
+      own.apply(maps[0]);
     } else if (lane == 0) {
       Op::finish(p, unit, states);
     }

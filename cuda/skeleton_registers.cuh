@@ -9,6 +9,7 @@ namespace fo {
 template <class Op, class Tile, int kSlices>
 constexpr int resident_blocks_for() {
   constexpr int held = Op::kInputs * Tile::kDepth * 4 + (Op::kMaps ? 3 * kSlices + 8 : 0);
+  if (held <= 16 && kSlices > 4) return 5;
   return held <= 16 ? 6 : held <= 32 ? 4 : held <= 48 ? 3 : held <= 80 ? 2 : 1;
 }
 
@@ -22,7 +23,7 @@ FO_DEVICE void finish_tile(const Params<float>& p, const Cursor& unit, const Cur
   if constexpr (Tile::kAccess == FO_SCALED) tile.hide_masked(p);
   State states[kSlices];
   FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s] =
-      State::of(p, TileBatch<Tile, kSlices>{tile, s});
+      State::of(TileBatch<Tile, kSlices>{tile, s});
   unite(states);
   if constexpr (Op::kMaps) {
     if constexpr (Tile::kAccess <= FO_SCALED) tile.forget_widened();

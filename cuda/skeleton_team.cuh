@@ -14,24 +14,15 @@ template <class Tile, class State, int kSlices>
 FO_DEVICE void absorb_tile(const Params<typename Tile::Real>& p, Tile& tile,
                            State (&states)[kSlices]) {
   if constexpr (Tile::kAccess == FO_SCALED) tile.hide_masked(p);
-  FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].absorb(p,
-                                                               TileBatch<Tile, kSlices>{tile, s});
+  FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].absorb(TileBatch<Tile, kSlices>{tile, s});
 }
 
 template <class Tile, class Map, int kSlices>
 FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& cursor, int first,
                         const Tile& tile, const Map (&maps)[kSlices]) {
-  const auto write = [&](bool log) {
-    tile.write(p, cursor, first, [&](int k, int v) {
-      return maps[v % kSlices](log, [&](int input) { return tile.get(input, k, v); });
-    });
-  };
-  // One choice for the tile, not one an element, where a second copy of the code is small.
-  if constexpr (Tile::kAccess <= FO_SCALED && kSlices == 1) {
-    p.log ? write(true) : write(false);
-  } else {
-    write(p.log);
-  }
+  tile.write(p, cursor, first, [&](int k, int v) {
+    return maps[v % kSlices]([&](int input) { return tile.get(input, k, v); });
+  });
 }
 
 // One pass, and a result for each slice.
@@ -50,6 +41,7 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
     index = seat.rank >> p.axis_lane_bits;
     if (index >= p.segment_lanes) index = p.segments;  // left over from an uneven division
   }
+  if (p.resumes) index = p.segments;
   wait_for_earlier_kernels();
   FO_NO_UNROLL for (; index < p.segments; index += p.segment_lanes) {
     // Found anew, or each operand's pointer would take registers twice.
@@ -66,7 +58,7 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
     }
     edges.add_to(p, states[0]);
   }
-  join_team(p, seat, states, true);
+  if (!join_team(p, seat, states)) return;
   if (seat.rank == 0) Op::finish(p, find_unit<kWalk, Tile::kWidth>(p, seat.unit), states);
   leave_team(p);
 }
@@ -94,7 +86,7 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   FO_UNROLL for (State& state : states) state = State::empty();
   if constexpr (Cache::kFetches) cache.start_fetch(p, cursor, cached);
   Tile tile;
-  FO_NO_UNROLL for (int index = Cache::kFetches ? cached : 0;; ++index) {
+  FO_NO_UNROLL for (int index = p.resumes ? last : Cache::kFetches ? cached : 0;; ++index) {
     tile.load(p, cursor, index * kDepth);
     absorb_tile(p, tile, states);
     if (index == last) break;
@@ -111,7 +103,7 @@ void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
     }
   }
   edges.add_to(p, states[0]);
-  join_team(p, seat, states, false);
+  if (!join_team(p, seat, states)) return;
 
   typename Op::template Map<typename Tile::Real> maps[kSlices];
   Op::make_maps(p, unit, states, maps);

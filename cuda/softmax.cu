@@ -1,4 +1,4 @@
-// softmax and log_softmax. Times a number for each slice, softmax is also logsumexp's gradient.
+// softmax. Times a number for each slice, softmax is also logsumexp's gradient.
 #include "dispatch.cuh"
 #include "stats.cuh"
 
@@ -9,26 +9,20 @@ struct Softmax {
   static constexpr bool kMaps = true;
   static constexpr bool kReadsStats = true;
   static constexpr bool kFoldsFactor = true;
+  static constexpr float kMaskedResult = 0;
   static constexpr Filler kFiller = Filler::kMinusInfinity;
   template <class Real>
   using State = MaxSum<Real>;
 
   template <class Real>
   struct Map {
-    Real max;
-    Real norm;  // the sum's log or its reciprocal; added to a large max, the log would be lost
+    Real max, inverse_sum;
 
     template <class ValueOf>
-    FO_DEVICE Real operator()(bool log, ValueOf value_of) const {
-      const Real shifted = value_of(0) - max;
-      return log ? shifted - norm : exponential(shifted) * norm;
+    FO_DEVICE Real operator()(ValueOf value_of) const {
+      return exponential(value_of(0) - max) * inverse_sum;
     }
   };
-
-  template <class Real>
-  static FO_DEVICE Real masked_result(const Params<Real>& p) {
-    return p.log ? -INFINITY : 0;
-  }
 
   template <class Real, int kSlices>
   static FO_DEVICE void maps_from_stats(const Params<Real>& p, const Cursor& unit,
@@ -59,12 +53,7 @@ struct Softmax {
     }
     // One +inf makes the whole slice NaN, as in PyTorch.
     FO_UNROLL for (int s = 0; s < kSlices; ++s) {
-      maps[s] = {states[s].max, states[s].sum == INFINITY ? NAN : states[s].sum};
-    }
-    if (p.log) {
-      FO_UNROLL for (Map<Real>& map : maps) map.norm = log(map.norm);
-    } else {
-      FO_UNROLL for (Map<Real>& map : maps) map.norm = reciprocal(map.norm);
+      maps[s] = {states[s].max, states[s].sum == INFINITY ? NAN : reciprocal(states[s].sum)};
     }
   }
 };

@@ -22,13 +22,14 @@ FO_DEVICE void for_each_stat(const Params<Real>& p, const Cursor& unit, Visit vi
 
 template <class Real, int kSlices>
 FO_DEVICE void write_stats(const Params<Real>& p, const Cursor& unit,
-                           const MaxSum<Real> (&states)[kSlices]) {
+                           const MaxRest<Real> (&states)[kSlices]) {
   for_each_stat<kSlices>(p, unit, [&](int s, char* to, auto type) {
     using T = decltype(type);
+    const MaxSum<Real> state = states[s].whole();
     // The clamp of an fp64 state would round to infinity in fp32.
     constexpr Real kBound = MaxSum<T>::kHighest;
-    store(to, T(fmax(fmin(states[s].max, kBound), -kBound)));
-    store(to + p.stats_gap, T(states[s].sum));
+    store(to, T(fmax(fmin(state.max, kBound), -kBound)));
+    store(to + p.stats_gap, T(state.sum));
   });
 }
 

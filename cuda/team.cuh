@@ -86,19 +86,18 @@ FO_DEVICE Seat find_seat(const P& p) {
   return seat;
 }
 
-// Leaves each thread the total of its whole team. With `first_block_only`, the other blocks of a
-// grid skip the merge. A kernel that calls this ends with leave_team.
+// Leaves each thread the total of its whole team. A kernel that calls this ends with leave_team.
+// Returns false in the first of a grid's two launches, whose work is then done.
 template <class Real, class State, int kSlices>
-FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states)[kSlices],
-                         bool first_block_only) {
-  if (seat.team.has_company()) State::unite(states, seat.team);
-  if (p.join == FO_UNJOINED) return;
+FO_DEVICE bool join_team(const Params<Real>& p, const Seat& seat, State (&states)[kSlices]) {
+  if (seat.team.has_company() && !p.resumes) State::unite(states, seat.team);
+  if (p.join == FO_UNJOINED) return true;
 
   using Partial = Array<State, kSlices>;
   const bool clustered = p.join == FO_CLUSTER;
   const int64_t block_bytes = sizeof(Partial) << p.unit_bits;
-  char* first_block = p.workspace + (blockIdx.x - seat.split) * block_bytes;
-  if (seat.lane == 0) {
+  char* first_block = p.workspace + (seat.unit >> p.unit_bits) * p.partials * block_bytes;
+  if (seat.lane == 0 && !p.resumes) {
     Partial own;
     FO_UNROLL for (int s = 0; s < kSlices; ++s) own.item[s] = states[s];
     char* block = clustered ? shared_memory() : first_block + seat.split * block_bytes;
@@ -107,16 +106,15 @@ FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states
   if (clustered) {
     arrive_at_cluster();
     wait_for_cluster();
-  } else {
-    sync_grid();
-    if (first_block_only && seat.split > 0) return;
+  } else if (!p.resumes) {
+    return false;
   }
 
   // In a cluster each warp merges for itself: the scratch still holds what its peers are reading.
   const Team mergers = clustered ? seat.team.within_warp() : seat.team;
   const int merger_count = mergers.span >> (31 - __clz(mergers.step));
   FO_UNROLL for (State& state : states) state = State::empty();
-  FO_NO_UNROLL for (int from = seat.lane & (merger_count - 1); from < p.splits;
+  FO_NO_UNROLL for (int from = seat.lane & (merger_count - 1); from < p.partials;
                     from += merger_count) {
     const char* block = clustered ? shared_memory_of(from) : first_block + from * block_bytes;
     const Partial other = load<Partial>(block + seat.slot * sizeof(Partial));
@@ -124,12 +122,33 @@ FO_DEVICE void join_team(const Params<Real>& p, const Seat& seat, State (&states
   }
   if (mergers.has_company()) State::unite(states, mergers);
   if (clustered) arrive_at_cluster_unordered();
+  return true;
 }
 
 template <class Real>
 FO_DEVICE void leave_team(const Params<Real>& p) {
   // Or a block's shared memory is gone while a peer still reads its partial state.
   if (p.join == FO_CLUSTER) wait_for_cluster();
+}
+
+// Which of a unit's blocks have work left once their sums are joined.
+enum class Finishers { kFirstBlock, kAllBlocks };
+
+// A grid's blocks never wait for each other: beside a kernel that waits for this one, as a posted
+// NCCL receive does, some might never start. They leave their sums to a second launch.
+template <auto kKernel, class P>
+bool launch_teams(const P& p, Finishers finishers, const fo_plan& plan, const fo_launch& where,
+                  fo_error* error) {
+  LaunchShape shape = shape_of(plan);
+  if (!launch<kKernel>(p, shape, where, error)) return false;
+  if (plan.join != FO_GRID) return true;
+  P second = p;
+  second.resumes = true;
+  if (finishers == Finishers::kFirstBlock) {
+    shape.blocks /= plan.splits;
+    second.splits = 1;
+  }
+  return launch<kKernel>(second, shape, where, error);
 }
 
 }  // namespace fo

@@ -100,7 +100,7 @@ struct GeneralTile {
       for_each([&](int k, int v) { results[k][v] *= results[k][v] == 0 ? 1 : factors[k][v]; });
     }
     if (kept != present) {
-      const Real dropped = Op::masked_result(p);
+      const Real dropped = Op::kMaskedResult;
       for_each([&](int k, int v) {
         if (!has_bit(kept, k * kWidth + v)) results[k][v] = dropped;
       });

@@ -29,10 +29,7 @@ struct VectorTile {
 
   FO_DEVICE float get(int input, int k, int v) const { return items[input][k][v]; }
 
-  FO_DEVICE float largest_at(int v) const {
-    return fold<kDepth>([](Packed a, Packed b) { return a.larger(b); },
-                        [&](int k) { return items[0][k]; })[v];
-  }
+  FO_DEVICE float value_of(const Packed& pack, int v) const { return pack[v]; }
 
   // Widened copies kept from the first pass would take twice the registers.
   FO_DEVICE void forget_widened() {
@@ -116,12 +113,12 @@ struct ScaledTile : VectorTile<Op, T> {
 
   FO_DEVICE float get(int input, int k, int v) const { return scaled(Base::get(input, k, v)); }
 
-  FO_DEVICE float largest_at(int v) const { return scaled(Base::largest_at(v)); }
+  FO_DEVICE float value_of(const Packed& pack, int v) const { return scaled(pack[v]); }
 
   template <class ResultAt>
   FO_DEVICE void write(const Params<float>& p, const Cursor& cursor, int first,
                        ResultAt result_at) const {
-    const Packed dropped = Packed::repeating(round_to<T>(Op::masked_result(p)));
+    const Packed dropped = Packed::repeating(round_to<T>(Op::kMaskedResult));
     Base::write_packs(p, cursor, first, [&](int k) {
       const Packed pack =
           Packed::rounding([&](int v) { return result_at(k, v) * unfolded_factor<Op>(p); });

@@ -34,11 +34,27 @@ struct TileBatch {
     return tile.get(input, i / kEach, slice + i % kEach);
   }
 
+  // Vectors are compared as they lie, which takes half the instructions for 16 bits.
   FO_DEVICE auto largest() const {
     if constexpr (Tile::kAccess <= FO_SCALED) {
-      return fold<kEach>(Larger(), [&](int v) { return tile.largest_at(slice + v); });
+      const auto best = fold<Tile::kDepth>(Larger(), [&](int k) { return tile.items[0][k]; });
+      return fold<kEach>(Larger(), [&](int v) { return tile.value_of(best, slice + v); });
     } else {
       return fold<kCount>(Larger(), [&](int i) { return get(0, i); });
+    }
+  }
+
+  template <class Real>
+  FO_DEVICE Real largest(Real (&others)[kCount - 1]) const {
+    if constexpr (Tile::kAccess <= FO_SCALED) {
+      typename Tile::Packed beaten[Tile::kDepth - 1];
+      const auto best = knock_out<Tile::kDepth>(beaten, [&](int k) { return tile.items[0][k]; });
+      FO_UNROLL for (int i = 0; i < kCount - kEach; ++i) {
+        others[kEach - 1 + i] = tile.value_of(beaten[i / kEach], slice + i % kEach);
+      }
+      return knock_out<kEach>(others, [&](int v) { return tile.value_of(best, slice + v); });
+    } else {
+      return knock_out<kCount>(others, [&](int i) { return get(0, i); });
     }
   }
 };

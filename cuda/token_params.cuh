@@ -85,11 +85,12 @@ struct alignas(FO_VECTOR_BYTES) MomentState : Rules<Real>::fo_token_state {
 
 // join_team for only the sums that the job has.
 template <class Real>
-FO_DEVICE void join_token_team(const TokenParams<Real>& p, const Seat& seat,
-                               typename Rules<Real>::fo_token_state& state, bool first_block_only) {
+FO_DEVICE bool join_token_team(const TokenParams<Real>& p, const Seat& seat,
+                               typename Rules<Real>::fo_token_state& state) {
+  bool is_whole;
   const auto join = [&](auto own) {
     decltype(own) states[] = {own};
-    join_team(p, seat, states, first_block_only);
+    is_whole = join_team(p, seat, states);
     return states[0];
   };
   if (p.rules.entropy) {
@@ -100,6 +101,7 @@ FO_DEVICE void join_token_team(const TokenParams<Real>& p, const Seat& seat,
     const MaxSum<Real> joined = join(MaxSum<Real>{state.max, state.sum});
     state = {joined.max, joined.sum, 0, 0};
   }
+  return is_whole;
 }
 
 template <class Real>

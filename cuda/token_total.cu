@@ -38,8 +38,8 @@ bool start_total(const fo_token_job& job, const fo_token_plan& plan, const fo_la
   const TotalParams<Real> p = {Rules<Real>::fo_make_rules(&job),
                                static_cast<char*>(where.workspace) + plan.totals_offset,
                                plan.totals};
-  const LaunchShape one_block = {1, FO_MAX_THREADS, FO_MAX_THREADS * sizeof(double),
-                                 1, false,          plan.teams.early_launch};
+  const LaunchShape one_block = {1, FO_MAX_THREADS, FO_MAX_THREADS * sizeof(double), 1,
+                                 plan.teams.early_launch};
   return launch<total_kernel<Real>>(p, one_block, where, error);
 }
 

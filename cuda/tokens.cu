@@ -17,7 +17,7 @@ void statistics_kernel(FO_PARAMS(typename Lane::P) p) {
   const auto logit = meet_target(p, row, token, seat.rank, lane, seat.rank == 0);
 
   typename S::State others = {-p.rules.highest, 0, 0, 0};
-  FO_NO_UNROLL for (int first = 0; token.counted;) {
+  FO_NO_UNROLL for (int first = 0; token.counted && !p.resumes;) {
     lane.absorb(p, token, first, tile, others);
     first += Lane::kDepth;
     if (first >= lane.cursor.packs) break;
@@ -27,7 +27,7 @@ void statistics_kernel(FO_PARAMS(typename Lane::P) p) {
   typename Lane::Real score = NAN;
   if (token.counted && seat.rank == 0)
     score = S::fo_target_score(&p.rules, token, widen(logit), &others);
-  join_token_team(p, seat, others, true);
+  if (!join_token_team(p, seat, others)) return;
 
   typename S::fo_token_total total = {0, 0};
   const int lanes = 1 << p.lane_bits;
@@ -71,9 +71,9 @@ bool fo_cuda_tokens(const fo_token_job* job, const fo_token_plan* plan, const fo
   using namespace fo;
   return with_lane(*job, *plan, *where, [&](auto* lane, const auto& p) {
     using Lane = std::remove_pointer_t<decltype(lane)>;
-    using P = typename Lane::P;
-    const auto start = p.rules.finishes ? launch<finish_kernel<typename Lane::Real>, P>
-                                        : launch<statistics_kernel<Lane>, P>;
-    return start(p, shape_of(plan->teams), *where, error);
+    const fo_plan& teams = plan->teams;
+    if (p.rules.finishes)
+      return launch<finish_kernel<typename Lane::Real>>(p, shape_of(teams), *where, error);
+    return launch_teams<statistics_kernel<Lane>>(p, Finishers::kFirstBlock, teams, *where, error);
   });
 }

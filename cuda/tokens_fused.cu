@@ -46,7 +46,7 @@ void fused_kernel(FO_PARAMS(typename Lane::P) p) {
   row = find_token(p, seat.unit);
   // Before the join, after which another lane may write over the target's logit.
   const auto score = S::fo_target_score(&p.rules, token, widen(logit), &others);
-  join_token_team(p, seat, others, false);
+  join_token_team(p, seat, others);
 
   const auto map =
       S::fo_make_map(&p.rules, row.at, token, S::fo_add_target(&p.rules, token, others, score));

@@ -20,7 +20,7 @@ class Limits(ctypes.Structure):
         ("shared_per_multiprocessor", ctypes.c_int),
         ("shared_per_block", ctypes.c_int),
         ("max_cluster", ctypes.c_int),
-        ("grid_sync", ctypes.c_bool),
+        ("has_workspace", ctypes.c_bool),
         ("early_launch", ctypes.c_bool),
     )
 

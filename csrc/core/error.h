@@ -11,6 +11,7 @@ typedef enum {
   FO_ERROR_LAUNCH_SHAPE,  // the device has no room for this plan, though a plainer one may run
   FO_ERROR_HOST,          // a callback failed and has already reported why
   FO_ERROR_INDEX,         // a target is out of range
+  FO_ERROR_VALUE,         // a number is
 } fo_error_kind;
 
 typedef struct {

@@ -102,7 +102,7 @@ int fo_block_threads(const fo_plan_request* request, int otherwise) {
 
 bool fo_finish_plan(const fo_planner* planner, fo_plan* plan, fo_error* error) {
   const fo_job* job = planner->job;
-  plan->early_launch = planner->limits->early_launch && plan->join != FO_GRID;
+  plan->early_launch = planner->limits->early_launch;
   const int dims = job->layout.kept_count + job->layout.reduced_count;
   if (dims > FO_MANY_DIMS || plan->blocks > INT32_MAX ||
       axis_length(job) / plan->axis_lanes > INT32_MAX / 2) {

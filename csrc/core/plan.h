@@ -8,9 +8,9 @@
 typedef struct {
   int multiprocessors;  // 0 for a CPU
   int shared_per_multiprocessor, shared_per_block;
-  int max_cluster;    // 1 before Hopper
-  bool grid_sync;     // a launch can wait for all its blocks, and workspace can be had
-  bool early_launch;  // a kernel can start while the one before it drains (Hopper)
+  int max_cluster;     // 1 before Hopper
+  bool has_workspace;  // the caller can allocate some
+  bool early_launch;   // a kernel can start while the one before it drains (Hopper)
 } fo_limits;
 
 typedef enum {
@@ -32,7 +32,8 @@ typedef enum {
   FO_WIDE,        // the same in fp64, with room for many dims
 } fo_access;
 
-// How the blocks that share a slice learn of each other's sums.
+// How the blocks that share a slice learn of each other's sums: in a cluster through shared memory,
+// and in a grid through workspace and a second launch.
 typedef enum { FO_UNJOINED = 1, FO_CLUSTER, FO_GRID } fo_join;
 
 // How one operand's pack lies in memory.
@@ -51,6 +52,8 @@ typedef enum { FO_STRIDED, FO_CONTIGUOUS, FO_REPEATED } fo_pack_form;
 #define FO_FEW_DIMS 6
 #define FO_MANY_DIMS 40
 #define FO_MAX_THREADS 256
+#define FO_PORTABLE_CLUSTER 8
+#define FO_LARGEST_CLUSTER 16
 // Blocks that a multiprocessor is sure to hold, at 64, 80 or 128 registers a thread. `held` counts
 // the inputs that stay in registers for a second pass.
 #define FO_RESIDENT_BLOCKS(access, held)                             \

@@ -14,7 +14,7 @@ enum {
   // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
   // a multiprocessor on Hopper. Half of it in twice the blocks takes 5 to 12% longer.
   ROW_BYTES_TO_HOLD = 128 << 10,
-  // With less for each thread than this, waiting for the whole grid costs more than it spreads.
+  // With less for each thread than this, a grid's second launch costs more than it spreads.
   TILES_WORTH_A_GRID = 8,
   // A long column's team is at most this tall, so that its block reads wide runs.
   GRID_COLUMN_LANES = 8,
@@ -23,7 +23,6 @@ enum {
   // Columns too tall for one block pay for each state that they merge, so threads hold more.
   TALL_COLUMN_BYTES = 576,
   TALLEST_COLUMN_BYTES = 832,
-  PORTABLE_CLUSTER = 8,
 };
 
 typedef struct {
@@ -120,7 +119,7 @@ static int64_t column_lanes(const sizing* s) {
   const int64_t tiles = tiles_a_thread(s, most);
   const bool is_long =
       s->two_passes ? blocks_to_hold(s, tiles) == 0 : tiles > COLUMN_TILES_TO_REDUCE;
-  if (is_long && blocks_at_most < 4 * resident_blocks(s) && s->planner->limits->grid_sync) {
+  if (is_long && blocks_at_most < 4 * resident_blocks(s) && s->planner->limits->has_workspace) {
     // Few long columns go to one grid. With at least four splits each, it is nearly full.
     const int64_t for_four_splits = resident_blocks(s) * plan->threads / (4 * plan->units);
     const int64_t wide_enough = plan->threads / fo_ceil_pow2(plan->units_per_line);
@@ -143,7 +142,7 @@ static void set_splits(const sizing* s, fo_join join, int64_t splits) {
   const fo_limits* limits = s->planner->limits;
   if (join == FO_CLUSTER) splits = fo_min(splits, limits->max_cluster);
   if (join == FO_GRID) {
-    splits = limits->grid_sync ? fo_min(splits, resident_blocks(s) / unit_blocks(s->plan)) : 1;
+    splits = limits->has_workspace ? fo_min(splits, resident_blocks(s) / unit_blocks(s->plan)) : 1;
   }
   s->plan->splits = (int)fo_clamp(splits, 1, INT32_MAX / FO_MAX_THREADS);
   s->plan->join = splits > 1 ? join : FO_UNJOINED;
@@ -170,13 +169,13 @@ static void choose_splits(const sizing* s) {
   const int64_t cluster_fill = fo_floor_pow2(fo_clamp(
       to_fill, 1, fo_min((int64_t)limits->multiprocessors * 2 / blocks, limits->max_cluster)));
   int64_t cluster = fo_max(cluster_fill, to_hold);
-  while (cluster < PORTABLE_CLUSTER &&
+  while (cluster < FO_PORTABLE_CLUSTER &&
          ends_thinly(s, blocks * cluster * plan->threads, tiles / cluster)) {
     cluster *= 2;
   }
   const bool grid_pays =
       to_hold == 0 || (to_fill > cluster && tiles >= TILES_WORTH_A_GRID * cluster);
-  if (grid_pays && limits->grid_sync) {
+  if (grid_pays && limits->has_workspace) {
     set_splits(s, FO_GRID, to_fill);
   } else {
     set_splits(s, FO_CLUSTER, cluster);
@@ -186,7 +185,7 @@ static void choose_splits(const sizing* s) {
 static bool try_tall_columns(const sizing* s, int lanes, int64_t most_splits) {
   const int64_t bytes = tiles_a_thread(s, lanes) * s->tile_bytes;
   int64_t splits = fo_ceil_div(bytes, TALL_COLUMN_BYTES);
-  splits = splits > PORTABLE_CLUSTER ? most_splits : splits;
+  splits = splits > FO_PORTABLE_CLUSTER ? most_splits : splits;
   const int64_t blocks = fo_ceil_div(s->plan->units * lanes, FO_SMALL_BLOCK) * splits;
   if (splits > s->planner->limits->max_cluster || bytes > splits * TALLEST_COLUMN_BYTES ||
       blocks < 2 * resident_blocks(s)) {
@@ -209,11 +208,11 @@ static bool choose_tall_columns(const sizing* s) {
       request->splits) {
     return false;
   }
-  const int64_t largest = 2 * (int64_t)PORTABLE_CLUSTER;
-  if (try_tall_columns(s, FO_WARP / 2, PORTABLE_CLUSTER)) return true;
+  const int64_t largest = FO_LARGEST_CLUSTER;
+  if (try_tall_columns(s, FO_WARP / 2, FO_PORTABLE_CLUSTER)) return true;
   if (fo_itemsize(s->planner->job->dtype[FO_INPUT]) > 2)
     return try_tall_columns(s, FO_WARP / 2, largest);
-  return try_tall_columns(s, FO_WARP, PORTABLE_CLUSTER) || try_tall_columns(s, FO_WARP, largest);
+  return try_tall_columns(s, FO_WARP, FO_PORTABLE_CLUSTER) || try_tall_columns(s, FO_WARP, largest);
 }
 
 // Shrinks the blocks of a team that has no use for a large one.
@@ -257,13 +256,12 @@ static void size_memory(const sizing* s) {
   if (plan->join == FO_GRID) plan->workspace_bytes = (size_t)plan->blocks * (size_t)partial_bytes;
 
   const int layer_bytes = plan->threads * s->tile_bytes;
-  if (s->two_passes) {
+  if (s->two_passes && plan->join != FO_GRID) {
     const int64_t wanted = tiles_a_thread(s, plan->axis_lanes) - 1;
-    // Two blocks, so that one loads while the other stores. A grid must be resident all at once.
     const bool streams = wanted * layer_bytes > 2 * (int64_t)ROW_BYTES_TO_HOLD;
-    const int sharers = plan->join == FO_GRID ? blocks_a_multiprocessor(s) : 2;
-    const int64_t room = fo_min(limits->shared_per_multiprocessor / sharers - RESERVED_SHARED,
-                                limits->shared_per_block);
+    // Two blocks, so that one loads while the other stores.
+    const int64_t room =
+        fo_min(limits->shared_per_multiprocessor / 2 - RESERVED_SHARED, limits->shared_per_block);
     const int64_t cached =
         fo_requested_or(s->planner->request->resident_tiles, streams ? 1 : wanted + 1) - 1;
     plan->cached_tiles = (int)fo_max(fo_min(cached, (room - plan->scratch_bytes) / layer_bytes), 0);

@@ -150,7 +150,11 @@ bool fo_plan_tokens(const fo_token_job* job, const fo_limits* limits,
   }
   fo_job slices;
   as_slice_job(job, &slices);
-  const fo_planner planner = {&slices, limits, &wanted, STATE_VALUES, true};
+  fo_limits usable = *limits;
+  // In a grid's second launch, one block could write over the target's logit before another read
+  // it.
+  if (pass == FO_TOKENS_FUSED) usable.has_workspace = false;
+  const fo_planner planner = {&slices, &usable, &wanted, STATE_VALUES, true};
   if (!plan_staged(job, &planner, plan)) {
     if (pass == FO_TOKENS_GRADIENT) slices.data[FO_STATS] = job->slices.data[FO_STATS];
     plan_teams(job, &planner, &slices, &wanted, plan);

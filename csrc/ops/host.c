@@ -24,7 +24,7 @@ bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device
                       fo_error* error) {
   if (!backend->get_limits(device, limits, error)) return false;
   const fo_overrides* overrides = host->overrides;
-  if (!host->allocate) limits->grid_sync = false;
+  if (!host->allocate) limits->has_workspace = false;
   if (overrides->no_early_launch) limits->early_launch = false;
   if (overrides->max_cluster > 0) {
     limits->max_cluster = (int)fo_min(limits->max_cluster, overrides->max_cluster);
@@ -36,11 +36,10 @@ bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device
 }
 
 bool fo_retreat(fo_limits* limits, const fo_error* error) {
-  // A process that has only a share of the GPU can't always place blocks that wait for each other.
-  const bool may_wait = limits->max_cluster > 1 || limits->grid_sync;
+  // A process that has only a share of the GPU can't always place a cluster.
+  const bool had_clusters = limits->max_cluster > 1;
   limits->max_cluster = 1;
-  limits->grid_sync = false;
-  return may_wait && error->kind == FO_ERROR_LAUNCH_SHAPE;
+  return had_clusters && error->kind == FO_ERROR_LAUNCH_SHAPE;
 }
 
 bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_launch* launch,

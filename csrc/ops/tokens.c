@@ -1,5 +1,8 @@
 #include "ops/tokens.h"
 
+#include <float.h>
+#include <math.h>
+
 #include "ops/checks.h"
 
 // The tokens' dims and then the axis, with each operand's strides.
@@ -191,6 +194,26 @@ static bool take_operands(const fo_token_call* call, fo_job* slices, fo_error* e
   return true;
 }
 
+static bool check_fits_fp32(const char* name, double number, double least, double most,
+                            fo_error* error) {
+  return number == 0 || (fabs(number) >= least && fabs(number) <= most) ||
+         fo_fail(error, FO_ERROR_VALUE,
+                 "%s is %g: expected a size from %g to %g, or float64 logits", name, number, least,
+                 most);
+}
+
+// A cap's reciprocal must fit too.
+static bool check_numbers(const fo_token_call* call, bool wide, fo_error* error) {
+  const double softcap = call->options.softcap;
+  if (wide) {
+    return softcap == 0 || softcap >= DBL_MIN ||
+           fo_fail(error, FO_ERROR_VALUE, "softcap is %g: expected %g or more", softcap, DBL_MIN);
+  }
+  return check_fits_fp32("softcap", softcap, 0x1p-100, 0x1p100, error) &&
+         check_fits_fp32("scale", call->scale, FLT_TRUE_MIN, FLT_MAX, error) &&
+         check_fits_fp32("z_loss", call->options.z_loss, 0, FLT_MAX, error);
+}
+
 static bool take_extra(const fo_token_call* call, const fo_tensor* tensor, const int64_t* shape,
                        int ndim, bool wide, char** data, fo_error* error) {
   if (!tensor) return true;
@@ -221,7 +244,8 @@ static bool build_job(const fo_token_call* call, fo_token_job* job, fo_error* er
   job->extras = (fo_token_extras){.picks = 1};
   frame f;
   if (!require(has_what_it_needs(call), "the pass's operands", error) ||
-      !take_operands(call, &job->slices, error) || !place_input(call, &f, job, error)) {
+      !take_operands(call, &job->slices, error) || !check_numbers(call, job->slices.wide, error) ||
+      !place_input(call, &f, job, error)) {
     return false;
   }
   const int64_t width = options->pass == FO_TOKENS_FINISH ? 0 : f.shape[f.token_dims];

@@ -34,6 +34,7 @@ void fo_raise(const fo_error* error) {
   if (error->kind == FO_ERROR_HOST) return;
   PyErr_SetString(error->kind == FO_ERROR_MEMORY  ? PyExc_MemoryError
                   : error->kind == FO_ERROR_INDEX ? PyExc_IndexError
+                  : error->kind == FO_ERROR_VALUE ? PyExc_ValueError
                                                   : PyExc_RuntimeError,
                   error->message);
 }

@@ -21,8 +21,8 @@ extern "C" {
 
 namespace fo {
 
-using std::exp, std::exp2, std::fabs, std::fma, std::fmax, std::fmin, std::log, std::log1p,
-    std::max, std::min, std::tanh;
+using std::copysign, std::exp, std::exp2, std::expm1, std::fabs, std::fma, std::fmax, std::fmin,
+    std::log, std::log1p, std::max, std::min, std::tanh;
 
 struct Index {
   unsigned x;
@@ -38,7 +38,6 @@ void start_copy(char* shared, const char* global);
 void wait_for_own_copies();
 uint64_t exchange_in_warp(uint64_t bits, int lane_bits);
 void sync_block();
-void sync_grid();
 void arrive_at_cluster();
 void wait_for_cluster();
 bool run_grid(const std::function<void()>& kernel, const LaunchShape& shape, fo_error* error);
@@ -78,11 +77,13 @@ inline uint32_t round_pair_to(fo_dtype dtype, double low, double high) {
   return pair;
 }
 
-inline uint32_t larger_pair(fo_dtype dtype, uint32_t a, uint32_t b) {
+inline float smaller_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+inline uint32_t chosen_pair(fo_dtype dtype, uint32_t a, uint32_t b, float choose(float, float)) {
   double x[2], y[2];
   widen_pair(a, dtype, x);
   widen_pair(b, dtype, y);
-  return round_pair_to(dtype, fmax(x[0], y[0]), fmax(x[1], y[1]));
+  return round_pair_to(dtype, choose(x[0], y[0]), choose(x[1], y[1]));
 }
 
 inline float widen_f16(uint16_t bits) {
@@ -93,8 +94,16 @@ inline float widen_f16(uint16_t bits) {
 
 inline uint32_t round_to_f16_pair(float a, float b) { return round_pair_to(FO_F16, a, b); }
 inline uint32_t round_to_bf16_pair(float a, float b) { return round_pair_to(FO_BF16, a, b); }
-inline uint32_t larger_f16_pair(uint32_t a, uint32_t b) { return larger_pair(FO_F16, a, b); }
-inline uint32_t larger_bf16_pair(uint32_t a, uint32_t b) { return larger_pair(FO_BF16, a, b); }
+inline uint32_t larger_f16_pair(uint32_t a, uint32_t b) { return chosen_pair(FO_F16, a, b, fmaxf); }
+inline uint32_t larger_bf16_pair(uint32_t a, uint32_t b) {
+  return chosen_pair(FO_BF16, a, b, fmaxf);
+}
+inline uint32_t smaller_f16_pair(uint32_t a, uint32_t b) {
+  return chosen_pair(FO_F16, a, b, smaller_or_nan);
+}
+inline uint32_t smaller_bf16_pair(uint32_t a, uint32_t b) {
+  return chosen_pair(FO_BF16, a, b, smaller_or_nan);
+}
 
 inline float round_to_odd(double value) {
   float truncated = float(value);

@@ -1,5 +1,5 @@
 // Runs a grid with one coroutine for each thread. A thread runs until it must wait, which is the
-// order least kind to a missing barrier. Blocks run together only if they may wait for each other.
+// order least kind to a missing barrier. Only a cluster's blocks run together.
 #include <ucontext.h>
 
 #include <hardware.cuh>
@@ -160,11 +160,6 @@ uint64_t exchange_in_warp(uint64_t bits, int lane_bits) {
 
 void sync_block() { await(own_block().barrier, own_block().barrier.arrive(shape.threads)); }
 
-void sync_grid() {
-  if (!shape.syncs_grid) report("grid barrier in a launch that has none");
-  await(across_blocks, across_blocks.arrive(threads.size()));
-}
-
 void arrive_at_cluster() { current->cluster_generation = across_blocks.arrive(threads.size()); }
 
 void wait_for_cluster() { await(across_blocks, current->cluster_generation); }
@@ -180,9 +175,8 @@ bool run_grid(const std::function<void()>& body, const LaunchShape& wanted, fo_e
       shape.blocks % shape.cluster != 0 || shape.threads > FO_MAX_THREADS) {
     report("launch shape beyond the device's limits");
   }
-  const unsigned together = shape.syncs_grid ? shape.blocks : shape.cluster;
-  for (unsigned first = 0; first < shape.blocks && !first_fault; first += together) {
-    run_together(first, together);
+  for (unsigned first = 0; first < shape.blocks && !first_fault; first += shape.cluster) {
+    run_together(first, shape.cluster);
   }
   return !first_fault || fo_fail(error, FO_ERROR_DEVICE, "emulator: %s", first_fault);
 }

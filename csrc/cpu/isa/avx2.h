@@ -10,6 +10,7 @@ INLINE void leave_vectors(void) { _mm256_zeroupper(); }
 
 INLINE vec fused(vec a, vec b, vec c) { return X86(fmadd)(a, b, c); }
 INLINE vec larger(vec x, vec other) { return X86(max)(x, other); }
+INLINE vec smaller(vec x, vec other) { return X86(min)(other, x); }
 
 // Each lane beside the one `bytes` away.
 #define SWAPPED(x, bytes)                                                     \

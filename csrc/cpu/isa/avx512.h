@@ -10,6 +10,7 @@ INLINE void leave_vectors(void) { _mm256_zeroupper(); }
 
 INLINE vec fused(vec a, vec b, vec c) { return X86(fmadd)(a, b, c); }
 INLINE vec larger(vec x, vec other) { return X86(max)(x, other); }
+INLINE vec smaller(vec x, vec other) { return X86(min)(other, x); }
 INLINE real largest_lane(vec x) { return X86(reduce_max)(x); }
 INLINE real sum_of_lanes(vec x) { return X86(reduce_add)(x); }
 

@@ -14,6 +14,7 @@ INLINE vec fused(vec a, vec b, vec c) { return NEON(vfmaq)(c, a, b); }
 
 // Not vmaxnmq, which lets a signalling NaN through.
 INLINE vec larger(vec x, vec other) { return NEON(vbslq)(NEON(vcgtq)(x, other), x, other); }
+INLINE vec smaller(vec x, vec other) { return NEON(vminq)(x, other); }
 
 INLINE real largest_lane(vec x) { return NEON(vmaxvq)(x); }
 INLINE real sum_of_lanes(vec x) { return NEON(vaddvq)(x); }

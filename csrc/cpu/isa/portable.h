@@ -15,6 +15,11 @@ INLINE vec larger(vec x, vec other) {
   return (vec)(((bits)x & above) | ((bits)other & ~above));
 }
 
+INLINE vec smaller(vec x, vec other) {
+  const bits above = (bits)(x > other);
+  return (vec)(((bits)other & above) | ((bits)x & ~above));
+}
+
 INLINE real largest_lane(vec x) {
   real top = x[0];
   for (int lane = 1; lane < LANES; ++lane) top = x[lane] > top ? x[lane] : top;

@@ -4,6 +4,7 @@
 // operators lack:
 //   fused(a, b, c)              a * b + c
 //   larger(x, other)            `other` where x is NaN
+//   smaller(x, other)           x where x is NaN
 //   largest_lane, sum_of_lanes
 //   load_some, store_some       the first lanes, touching no other memory; the rest load as 0
 //   leave_vectors               what a thread must do before it returns to other code

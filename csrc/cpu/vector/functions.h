@@ -20,6 +20,9 @@ INLINE vec magnitude(vec x) { return (vec)((bits)x << 1 >> 1); }
 
 INLINE vec clamped(vec top) { return CHOOSE(top > HIGHEST, SPLAT(HIGHEST), top); }
 
+// What terms are taken against: see core/max_sum.h.
+INLINE vec finite_top(vec top) { return smaller(larger(top, SPLAT(-HIGHEST)), SPLAT(HIGHEST)); }
+
 // Sets the lanes from `count` on.
 INLINE vec filled(vec x, int count, real fill) {
   static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -68,13 +71,15 @@ INLINE vec exponential(vec x) {
   return CHOOSE(x < BY_WIDTH(-87.33F, -708.39), SPLAT(0), result);
 }
 
-// For 0, normal positive numbers, +inf and NaN.
-INLINE vec logarithm(vec x) {
+// log(1 + rest), where that sum is 0, a normal positive number, +inf or NaN.
+INLINE vec log_of_one_plus(vec rest) {
+  const vec x = 1 + rest;
   // x = 2^whole * fraction, with the fraction between the square roots of 1/2 and 2.
   const bits offset = (bits)SPLAT(1) - (bits)SPLAT(0.7071067811865476);
   const bits exponent = ((bits)x + offset) >> FRACTION_BITS;
   const vec whole = (vec)((bits)SPLAT(ROUNDER) + exponent) - (ROUNDER + EXPONENT_BIAS);
-  const vec excess = (vec)((bits)x - ((exponent - EXPONENT_BIAS) << FRACTION_BITS)) - 1;
+  const vec fraction = (vec)((bits)x - ((exponent - EXPONENT_BIAS) << FRACTION_BITS));
+  const vec excess = CHOOSE(whole == 0, rest, fraction - 1);
   // log(1 + e) = 2 atanh(r) for r = e / (2 + e), and 2 r = e - e r.
   const vec ratio = excess / (2 + excess);
   const vec square = ratio * ratio;

@@ -72,6 +72,7 @@ static vec weigh_parts(const merge_rows* r) {
   merge_part* const end = r->parts + job->parts;
   vec top = SPLAT(-HIGHEST);
   vec sum = SPLAT(0);
+  vec below = SPLAT(0);  // the part of it from LSEs below the largest, whose 1 would swallow it
   for (merge_part* part = r->parts; part < end; ++part) {
     part->place = locate(r, &job->inputs, (int)(part - r->parts));
     const vec lse = read_lses(r, &part->place);
@@ -81,11 +82,12 @@ static vec weigh_parts(const merge_rows* r) {
   for (merge_part* part = r->parts; part < end; ++part) {
     part->weight = exponential((part->lse - top) * log_of_base(job));
     sum += part->weight;
+    below += CHOOSE(part->lse < top, part->weight, SPLAT(0));
   }
   for (merge_part* part = r->parts; part < end; ++part) {
     part->weight = CHOOSE(part->lse == -INFINITY, SPLAT(0), part->weight / sum);
   }
-  return top + logarithm(sum) / log_of_base(job);
+  return top + log_of_one_plus(CHOOSE((sum >= 1) & (sum < 2), below, sum - 1)) / log_of_base(job);
 }
 
 INLINE void merge_values(const merge_rows* r, const merge_place* result, int row, int64_t first,

@@ -54,9 +54,7 @@ static void write_plain_losses(token_group* g, double* totals) {
   const vec distance = target.score - top;
   const vec rest = FO_SUM_AGAINST(exponential, others, top);
   const vec excess = CHOOSE(distance == 0, rest, (rest - 1) + exponential(distance));
-  // log1p: the second term is what rounding took from the sum. It is NaN for a sum of 0 or +inf.
-  const vec sum = 1 + excess;
-  const vec norm = logarithm(sum) + (excess - (sum - 1)) / sum;
+  const vec norm = CHOOSE(excess == INFINITY, SPLAT(NAN), log_of_one_plus(excess));
   const vec losses = CHOOSE(target.counted != 0, target.weight * (norm - distance), SPLAT(0));
   if (g->rules->has[FO_PICKED]) write_tokens(g, FO_PICKED, 0, losses);
   if (g->rules->has[FO_STATS]) {

@@ -1,6 +1,7 @@
 // The arithmetic of the slice operators on one strip.
 
-// core/max_sum.h's state in each lane, with what rounding has lost from a long sum.
+// In each lane, the largest element and the sum of the others' terms, which beside its own term of
+// 1 would be lost. `lost` is what rounding has taken from a long sum.
 typedef struct {
   vec max, sum, lost;
 } lane_sums;
@@ -45,32 +46,67 @@ INLINE void load_slice_strip(const walk* w, const strip* s, slice_strip* x) {
   if (!backward) fill_strip(s, x->values, -INFINITY);
 }
 
+INLINE void add_to_sums(lane_sums* state, vec sum) {
+  const vec total = state->sum + sum;
+  const vec taken = total - state->sum;
+  const vec lost = state->lost + ((state->sum - (total - taken)) + (sum - taken));
+  state->sum = total;
+  state->lost = CHOOSE(magnitude(total) < INFINITY, lost, SPLAT(0));
+}
+
 // `sum` is against `top`, which is at least the state's maximum.
-INLINE void add_to_sums(lane_sums* state, vec top, vec sum) {
-  const vec shrink = exponential(state->max - top);
-  const vec earlier = state->sum * shrink;
-  const vec total = earlier + sum;
-  const vec taken = total - earlier;
-  const vec lost = fused(state->lost, shrink, (earlier - (total - taken)) + (sum - taken));
-  *state = (lane_sums){top, total, CHOOSE(magnitude(total) < INFINITY, lost, SPLAT(0))};
+INLINE void raise_sums(lane_sums* state, vec top, vec sum) {
+  const vec shrink = exponential(finite_top(state->max) - finite_top(top));
+  *state = (lane_sums){top, state->sum * shrink, state->lost * shrink};
+  add_to_sums(state, sum);
+}
+
+INLINE void merge_sums(lane_sums* state, lane_sums other) {
+  const vec top = larger(other.max, state->max);
+  const vec shrink = exponential(finite_top(other.max) - finite_top(top));
+  const vec beaten = exponential(smaller(other.max, state->max) - finite_top(top));
+  raise_sums(state, top, fused(other.sum + other.lost, shrink, beaten));
+}
+
+// Of one slice that lies along the lanes. Each lane gets the total.
+INLINE lane_sums united_lanes(lane_sums own) {
+  const vec top = SPLAT(largest_lane(own.max));
+  const vec distance = own.max - finite_top(top);
+  const vec sum = own.sum + own.lost;
+  const real others = sum_of_lanes(CHOOSE(distance == 0, sum, (1 + sum) * exponential(distance)));
+  const real holders = sum_of_lanes(CHOOSE(distance == 0, SPLAT(1), SPLAT(0)));
+  return (lane_sums){top, SPLAT(holders > 1 ? others + (holders - 1) : others), {0}};
+}
+
+// Each element meets the largest so far, and the smaller of the two gives a term.
+INLINE void absorb_values(const vec* values, int count, bool is_first, lane_sums* state) {
+  vec terms[STRIP];
+  vec top = is_first ? SPLAT(-INFINITY) : state->max;
+  for (int k = 0; k < count; ++k) {
+    terms[k] = smaller(values[k], top);
+    top = larger(values[k], top);
+  }
+  // The first of all meets -inf, and needs no exponential.
+  if (is_first) terms[0] = larger(SPLAT(0), terms[0]);
+  const vec shift = finite_top(top);
+  for (int k = is_first; k < count; ++k) terms[k] = exponential(terms[k] - shift);
+  if (is_first) {
+    *state = (lane_sums){top, sum_of(terms, count), {0}};
+  } else {
+    raise_sums(state, top, sum_of(terms, count));
+  }
 }
 
 INLINE void absorb_slice_strip(const walk* w, const strip* s, bool is_first, lane_sums* state) {
   slice_strip x;
   load_slice_strip(w, s, &x);
-  vec top = SPLAT(0);
-  if (w->job->kernel == FO_SOFTMAX_BACKWARD) {
-    for (int k = 0; k < s->vectors; ++k)
-      x.values[k] = x.upstream[k] * (w->job->log ? SPLAT(1) : x.values[k]);
-  } else {
-    top = largest_of(x.values, s->vectors, is_first ? SPLAT(-HIGHEST) : state->max);
-    for (int k = 0; k < s->vectors; ++k) x.values[k] = exponential(x.values[k] - top);
+  if (w->job->kernel != FO_SOFTMAX_BACKWARD) {
+    absorb_values(x.values, s->vectors, is_first, state);
+    return;
   }
-  if (is_first) {
-    *state = (lane_sums){top, sum_of(x.values, s->vectors), {0}};
-  } else {
-    add_to_sums(state, top, sum_of(x.values, s->vectors));
-  }
+  for (int k = 0; k < s->vectors; ++k)
+    x.values[k] = x.upstream[k] * (w->job->log ? SPLAT(1) : x.values[k]);
+  add_to_sums(state, sum_of(x.values, s->vectors));
 }
 
 static void apply_factor_and_mask(const walk* w, const strip* s, slice_strip* x) {
@@ -100,8 +136,15 @@ INLINE void map_slice_strip(const walk* w, const strip* s, vec max, vec norm) {
   load_slice_strip(w, s, &x);
   if (job->kernel == FO_SOFTMAX_BACKWARD) {
     for (int k = 0; k < s->vectors; ++k) {
-      x.values[k] = job->log ? x.upstream[k] - exponential(x.values[k]) * norm
-                             : x.values[k] * (x.upstream[k] - norm);
+      if (!job->log) {
+        x.values[k] *= x.upstream[k] - norm;
+        continue;
+      }
+      // A probability near 1 would lose what it lacks, which is all of a confident loss's gradient.
+      vec power;
+      const vec excess = split_exponential(x.values[k], &power);
+      x.values[k] = CHOOSE(x.values[k] > (real)-0.25, (x.upstream[k] - norm) - excess * norm,
+                           x.upstream[k] - exponential(x.values[k]) * norm);
     }
   } else if (job->log) {
     for (int k = 0; k < s->vectors; ++k) x.values[k] = (x.values[k] - max) - norm;
@@ -112,22 +155,29 @@ INLINE void map_slice_strip(const walk* w, const strip* s, vec max, vec norm) {
 }
 
 // One +inf makes the whole slice NaN, as in PyTorch.
-INLINE vec softmax_norm(bool log, vec sum) {
-  return CHOOSE(sum == INFINITY, SPLAT(NAN), log ? logarithm(sum) : 1 / sum);
+INLINE vec softmax_norm(vec sum) { return CHOOSE(sum == INFINITY, SPLAT(NAN), 1 / sum); }
+
+INLINE vec log_softmax_norm(vec max, vec rest) {
+  return CHOOSE(magnitude(max) == INFINITY, SPLAT(NAN), log_of_one_plus(rest));
 }
 
 // The softmax of slices that fit one strip, with one load and one exponential.
 INLINE void normalise_strip(const walk* w, const strip* s) {
-  const bool log = w->job->log;
   slice_strip x;
   load_slice_strip(w, s, &x);
-  vec top = largest_of(x.values, s->vectors, SPLAT(-HIGHEST));
-  if (!w->across) top = SPLAT(largest_lane(top));
-  vec terms[STRIP];
-  for (int k = 0; k < s->vectors; ++k) terms[k] = exponential(x.values[k] - top);
-  const vec sum = sum_of(terms, s->vectors);
-  const vec norm = softmax_norm(log, w->across ? sum : SPLAT(sum_of_lanes(sum)));
-  for (int k = 0; k < s->vectors; ++k)
-    x.values[k] = log ? (x.values[k] - top) - norm : terms[k] * norm;
+  if (w->job->log) {
+    lane_sums sums;
+    absorb_values(x.values, s->vectors, true, &sums);
+    if (!w->across) sums = united_lanes(sums);
+    const vec norm = log_softmax_norm(sums.max, sums.sum);
+    for (int k = 0; k < s->vectors; ++k) x.values[k] = (x.values[k] - sums.max) - norm;
+  } else {
+    vec top = largest_of(x.values, s->vectors, SPLAT(-HIGHEST));
+    if (!w->across) top = SPLAT(largest_lane(top));
+    for (int k = 0; k < s->vectors; ++k) x.values[k] = exponential(x.values[k] - top);
+    const vec sum = sum_of(x.values, s->vectors);
+    const vec norm = softmax_norm(w->across ? sum : SPLAT(sum_of_lanes(sum)));
+    for (int k = 0; k < s->vectors; ++k) x.values[k] *= norm;
+  }
   store_slice_strip(w, s, &x);
 }

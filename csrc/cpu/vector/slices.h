@@ -50,7 +50,7 @@ INLINE strip strip_of(const walk* w, const slice_item* item, int slice, int64_t 
 }
 
 static void sum_item(const walk* w, const slice_item* item, lane_sums* sums) {
-  const lane_sums empty = {SPLAT(-HIGHEST), {0}, {0}};
+  const lane_sums empty = {SPLAT(-INFINITY), {0}, {0}};
   for (int v = 0; v < item->vectors; ++v) sums[v] = empty;
   if (w->across) {
     for (int64_t index = item->first_strip; index < item->end_strip; ++index) {
@@ -67,10 +67,13 @@ static void sum_item(const walk* w, const slice_item* item, lane_sums* sums) {
       const strip s = strip_of(w, item, slice, index);
       absorb_slice_strip(w, &s, index == item->first_strip, &own);
     }
-    const real top = largest_lane(own.max);
-    own.sum += own.lost;
-    sums->max[slice] = top;
-    sums->sum[slice] = sum_of_lanes(FO_SUM_AGAINST(exponential, own, top));
+    if (w->job->kernel == FO_SOFTMAX_BACKWARD) {
+      sums->sum[slice] = sum_of_lanes(own.sum + own.lost);
+      continue;
+    }
+    own = united_lanes(own);
+    sums->max[slice] = own.max[0];
+    sums->sum[slice] = own.sum[0];
   }
 }
 
@@ -90,10 +93,8 @@ static lane_sums merged_pieces(const slice_run* run, int64_t index, int vector) 
   const int64_t first = index - index % run->pieces;
   lane_sums merged = partials_of(run, first)[vector];
   for (int64_t piece = 1; piece < run->pieces; ++piece) {
-    lane_sums other = partials_of(run, first + piece)[vector];
-    const vec top = larger(other.max, merged.max);
-    other.sum += other.lost;
-    add_to_sums(&merged, top, FO_SUM_AGAINST(exponential, other, top));
+    // Plain sums have no maximum, and are merged by the same rule.
+    merge_sums(&merged, partials_of(run, first + piece)[vector]);
   }
   return merged;
 }
@@ -117,20 +118,29 @@ INLINE void write_per_slice(const fo_job* job, const slice_item* item, int opera
                (int)job->dtype[operand], lanes_of(item, vector), x);
 }
 
-// Writes logsumexp's results, or turns the sum into what map_slice_strip takes.
-INLINE vec finish_sums(const fo_job* job, const slice_item* item, int vector, vec max, vec sum) {
-  if (job->kernel == FO_LOGSUMEXP && item->first_strip == 0) {
-    write_per_slice(job, item, FO_PER_SLICE, vector, 0, max + logarithm(sum));
+// Writes logsumexp's results, or turns the sums into what map_slice_strip takes.
+INLINE lane_sums finish_sums(const fo_job* job, const slice_item* item, int vector,
+                             lane_sums sums) {
+  const vec rest = sums.sum + sums.lost;
+  if (job->kernel == FO_SOFTMAX_BACKWARD) return (lane_sums){.sum = rest};
+  if (job->log) return (lane_sums){sums.max, log_softmax_norm(sums.max, rest), {0}};
+  vec max = finite_top(sums.max);
+  vec sum = rest + CHOOSE(sums.max == max, SPLAT(1), larger(sums.max, SPLAT(0)));
+  if (job->kernel == FO_LOGSUMEXP) {
+    write_per_slice(job, item, FO_PER_SLICE, vector, 0, sums.max + log_of_one_plus(rest));
     if (fo_has(job, FO_STATS)) {
       write_per_slice(job, item, FO_STATS, vector, 0, max);
       write_per_slice(job, item, FO_STATS, vector, job->stats_gap, sum);
     }
+    return sums;
   }
-  if (job->kernel != FO_SOFTMAX) return sum;
-  if (fo_has(job, FO_PER_SLICE)) {
-    return CHOOSE(sum == 0, sum, read_per_slice(job, item, FO_PER_SLICE, vector, 0) / sum);
+  if (fo_reads_stats(job)) {
+    max = read_per_slice(job, item, FO_STATS, vector, 0);
+    sum = read_per_slice(job, item, FO_STATS, vector, job->stats_gap);
   }
-  return softmax_norm(job->log, sum);
+  if (!fo_has(job, FO_PER_SLICE)) return (lane_sums){max, softmax_norm(sum), {0}};
+  const vec upstream = read_per_slice(job, item, FO_PER_SLICE, vector, 0);
+  return (lane_sums){max, CHOOSE(sum == 0, sum, upstream / sum), {0}};
 }
 
 static void map_item(const walk* w, const slice_item* item, const lane_sums* norms) {
@@ -155,12 +165,7 @@ static void finish_items(int64_t begin, int64_t end, void* context) {
     if (!run->partials && !fo_reads_stats(job)) sum_item(&run->walk, &item, sums);
     for (int v = 0; v < item.vectors; ++v) {
       if (run->partials) sums[v] = merged_pieces(run, index, v);
-      if (fo_reads_stats(job)) {
-        sums[v] = (lane_sums){read_per_slice(job, &item, FO_STATS, v, 0),
-                              read_per_slice(job, &item, FO_STATS, v, job->stats_gap),
-                              {0}};
-      }
-      sums[v].sum = finish_sums(job, &item, v, sums[v].max, sums[v].sum + sums[v].lost);
+      sums[v] = finish_sums(job, &item, v, fo_reads_stats(job) ? (lane_sums){.sum = {0}} : sums[v]);
     }
     if (job->kernel != FO_LOGSUMEXP) map_item(&run->walk, &item, sums);
   }

@@ -66,7 +66,7 @@ static void differentiate_group(const token_group* g, const fo_token_stats* stat
   lane_sums of_scale = {.sum = {0}};
   for (int64_t index = 0; index < g->walk->strips; ++index) {
     const vec added = differentiate_strip(g, &lanes, index);
-    if (r->extras.scale_gradient) add_to_sums(&of_scale, of_scale.max, added);
+    if (r->extras.scale_gradient) add_to_sums(&of_scale, added);
   }
   of_scale.sum += of_scale.lost;
   for (int i = 0; i < g->count; ++i) {
