@@ -212,3 +212,9 @@ def test_a_probability_of_zero_adds_nothing(real_device):
     assert loss.item() == pytest.approx(math.log(2), rel=1e-6)
     assert of_logits[0].tolist() == pytest.approx([0.25, -0.25, 0], rel=1e-6)
     assert of_target[0].tolist() == pytest.approx([math.log(2), math.log(2), 0], rel=1e-6)
+
+
+def test_a_composed_loss_keeps_a_confident_prediction():
+    logits, target = torch.tensor([[40.0, 0, 0]]), torch.tensor([0])
+    for route in routes(logits, target):
+        assert route().item() == pytest.approx(2 * math.exp(-40), rel=1e-5, abs=0)

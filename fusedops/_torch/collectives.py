@@ -13,11 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .operator import Operator
-
-
-def group_named(name: str) -> Any:
-    """Operators take a group by its name, as PyTorch's own functional collectives do."""
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+from .private import process_group
 
 
 def gather_into(gathered: Tensor, local: Tensor, group: str) -> None:
@@ -26,12 +22,12 @@ def gather_into(gathered: Tensor, local: Tensor, group: str) -> None:
     into, source = [each.reshape(-1).view(torch.uint8) for each in (gathered, local.contiguous())]
     if local.numel():
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        gather(into, source, group=group_named(group))
+        gather(into, source, group=process_group(group))
 
 
 def sum_in_place(values: Tensor, group: str) -> None:
     if values.numel():
-        dist.all_reduce(values, group=group_named(group))
+        dist.all_reduce(values, group=process_group(group))
 
 
 def no_forward_mode(*_: Any) -> Tensor:
@@ -53,7 +49,7 @@ def _collective(
 
     operator: Operator = Operator(
         f"{name}(Tensor values, str group) -> Tensor",
-        allocate=lambda values, group: values.new_empty(shape(values, group_named(group).size())),
+        allocate=lambda values, group: values.new_empty(shape(values, process_group(group).size())),
         launch=launch,
         composed=no_forward_mode,
         batched=batched,
@@ -74,7 +70,7 @@ gathered: Operator = _collective(
 own_part: Operator = _collective(
     "own_part",
     lambda values, _: values.shape[1:],
-    lambda values, group, result: result.copy_(values[group_named(group).rank()]),
+    lambda values, group, result: result.copy_(values[process_group(group).rank()]),
     lambda: gathered,
     (1, 0),
 )

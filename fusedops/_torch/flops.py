@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from . import private
 
 _FORMULAS: dict[Any, Callable[..., int]] = {}
 
@@ -23,7 +24,7 @@ def join_counters() -> bool:
 
     Returns whether there are modes, and all of them only count.
     """
-    if torch.compiler.is_compiling() or not (modes := _get_current_dispatch_mode_stack()):
+    if torch.compiler.is_compiling() or not (modes := private.dispatch_modes()):
         return False
     tables = [getattr(getattr(mode, "counter", None), "flop_registry", None) for mode in modes]
     for table in tables:

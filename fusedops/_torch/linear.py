@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _C, _token_shapes
 from .._arguments import check_shape
 from .._token_options import Tokens, check_range, is_loss, is_reduced
-from . import composed_tokens, flops, tensors, token_checks
+from . import composed_tokens, flops, private, tensors, token_checks
 from .hooks import KERNEL_DTYPES
 from .linear_operators import forward
 from .token_passes import stats_dtype
@@ -32,15 +32,10 @@ def _product_dtype(operands: dict[str, Tensor]) -> torch.dtype:
     return dtype_of(input)
 
 
-def _is_exporting() -> bool:
-    # In PyTorch 2.11, is_exporting() is also true under torch.compile.
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-
-
 def _counted_rows(tokens: Tokens, is_metered: bool) -> Tensor | None:
     """None where the count can't be waited for: the result is the same with every row."""
     target: Tensor = tokens.indices
-    if torch._C._are_functorch_transforms_active():
+    if private.are_transforms_active():
         return None
     if not torch.compiler.is_compiling():
         # Counting flops must not change their number.
@@ -112,7 +107,7 @@ def from_head(
 
     def run(tokens: Tokens, dtype: torch.dtype) -> Any:
         # An exported program may never run backward.
-        forms = is_reduced(tokens.form) and not _is_exporting()
+        forms = is_reduced(tokens.form) and not private.is_exporting()
         head = input, linear_weight, bias, rows, product_dtype, limit
         return operator(*head, *tokens, dtype, any(needs), *[forms and need for need in needs[:3]])
 

@@ -26,8 +26,8 @@ from .._token_options import (
 from . import composed_tokens, flops
 from . import token_passes as passes
 from .block_exchange import BlockExchange
-from .collectives import group_named
 from .linear_passes import ChunkLoop, Head, bytes_a_token, plan
+from .private import process_group
 from .products import rescaled
 from .vocabulary import Vocabulary
 
@@ -130,7 +130,7 @@ def _launch(*args: Any) -> None:
 
     if gradients[0] is not None:
         vocabulary.announce_input_gradient()
-    ranks = group_named(tokens.group).size()
+    ranks = process_group(tokens.group).size()
     blocks = BlockExchange(vocabulary, partial, head.rows, math.prod(shape), ranks)
     in_one_pass = unit is not None and loop.chunks.can_hold_blocks
 

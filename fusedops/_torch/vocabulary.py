@@ -10,7 +10,8 @@ from torch import Tensor
 from .. import _C
 from .._chunks import too_little_workspace
 from .._token_options import EQUAL_SHARDS, Tokens, given_start, is_loss
-from .collectives import gather_into, group_named
+from .collectives import gather_into
+from .private import process_group
 
 _UNKNOWN_CLASSES = 1 << 62
 _NOT_GIVEN = -1
@@ -29,7 +30,7 @@ class Vocabulary:
         if tokens.group is None:
             return
         if tokens.vocab_start == EQUAL_SHARDS:
-            start = int(group_named(tokens.group).rank()) * width
+            start = int(process_group(tokens.group).rank()) * width
         else:
             start = given_start(tokens.vocab_start)
         expected, self.classes = tokens.num_classes, _UNKNOWN_CLASSES
@@ -65,7 +66,7 @@ class Vocabulary:
             for word, value in zip(message[:header].view(torch.int64), self._header, strict=True):
                 word.fill_(value)  # an assignment would copy from the host, and wait
         message[header:].view(partial.shape).copy_(partial)
-        messages = message.new_empty(group_named(group).size(), len(message))
+        messages = message.new_empty(process_group(group).size(), len(message))
         gather_into(messages, message, group)
         if header:
             self._is_introduced = True
