@@ -112,6 +112,6 @@ def test_a_thin_last_wave_is_split():
 
 
 def test_a_refused_launch_is_planned_again_without_waiting_blocks():
-    with planning_for(H100, accepts=lambda plan: plan["join"] == "unjoined"):
-        for shape in [(8, 128_256), (1, 10_000_000)]:
-            assert plan_of(fusedops.softmax, shape, 1)["splits"] == 1
+    with planning_for(H100, accepts=lambda plan: plan["join"] != "cluster"):
+        for shape in [(8, 128_256), (600, 128_256), (1, 10_000_000)]:
+            assert plan_of(fusedops.softmax, shape, 1)["join"] != "cluster"
