@@ -14,9 +14,11 @@ from linear_oracle import distance, head, room_for
 from ranks.sharded import CLASSES, RANK, SIZE, collectives, compare, shards
 from test_linear import counting_products
 from token_oracle import loss_of, stats_of, targets
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
+import fusedops
 from fusedops import _chunks, distributed
 from fusedops._torch.vocabulary import Vocabulary
 
@@ -293,3 +295,26 @@ def ranks_64_dims(device):
         [random((SIZE, 6, 4), torch.float64, device), random((SIZE, 6), torch.float64, device)],
         [RANK, RANK],
     )
+
+
+def ranks_keep_small_terms(device):
+    """One score is 0, and all others are -40."""
+    small = math.exp(-40)
+    own = torch.tensor([0.0 if IS_LAST else -40.0, -40.0], device=device, requires_grad=True)
+    merged = distributed.merge_attention(torch.ones(1, 4, device=device), own[:1])[1]
+    for lse in (distributed.logsumexp(own[0]), merged):
+        assert lse.item() == pytest.approx((SIZE - 1) * small, rel=1e-5, abs=0)
+
+    expected = pytest.approx((2 * SIZE - 1) * small, rel=1e-5, abs=0)
+    if device == "cpu":  # DTensor's own collectives can't take CUDA tensors over gloo
+        spread = DTensor.from_local(own.detach(), init_device_mesh(device, (SIZE,)), [Shard(0)])
+        assert fusedops.logsumexp(spread, 0).to_local().item() == expected
+    target = torch.tensor([2 * SIZE - 2], device=device)
+    for logits in (own[None], own[None].detach().int()):  # by the kernels, and composed
+        assert distributed.cross_entropy(logits, target, dtype=own.dtype).item() == expected
+    # The second derivative along the target's logit, which is composed too, is p (1 - p).
+    (slope,) = torch.autograd.grad(
+        distributed.cross_entropy(own[None], target), own, create_graph=True
+    )
+    (curvature,) = torch.autograd.grad(slope[0] * IS_LAST, own)
+    assert not IS_LAST or curvature[0].item() == expected
