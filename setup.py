@@ -6,7 +6,9 @@ from setuptools import Extension, setup
 # A build front end does not put the project on the path.
 sys.path.insert(0, str(Path(__file__).parent))
 from build_support.extension import BuildExtension
+from build_support.toolchain import check_python
 
+check_python()
 setup(
     ext_modules=[
         Extension(
