@@ -7,7 +7,8 @@ from pathlib import Path
 from .compiling import Unit, compile_all
 
 ROOT = Path(__file__).resolve().parent.parent
-REPLACED = ("context.cu", "device.cu", "cublas.cu")  # by the emulator's own .cpp files
+# These call NVIDIA's libraries. The emulator's own .cpp files do what it needs of them.
+REPLACED = ("context.cu", "device.cu", "cublas.cu", "events.cu")
 
 
 def build_emulator() -> Path:

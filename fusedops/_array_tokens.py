@@ -1,13 +1,13 @@
 """The operators on logits and on a linear head, for arrays that are not PyTorch's."""
 
 import math
-from contextlib import ExitStack
 from typing import Any
 
 from . import _C, _token_options, _token_shapes
-from ._arguments import Shape, check_shape, type_name
-from ._chunks import Chunks, aligned_part, padded
-from ._dlpack import Call, View, library_of
+from ._arguments import MAX_DIMS, Shape, check_shape
+from ._array_head import Head, without_unit_dims
+from ._dlpack import Call, View
+from ._libraries import is_scalar, library_of
 from ._token_options import (
     FINISH,
     FORWARD,
@@ -27,8 +27,9 @@ class _TokenCall:
         self._call, self._shape, self._classes = call, shape, classes
         index, weight, scale = tokens[:3]
         name = index_name(tokens.form)
-        if library_of(index, "numpy", "cupy") and index.dtype.kind in "iu":
-            index = index.astype("int32" if index.dtype == "int32" else "int64", copy=False)
+        is_integer = library_of(index, "numpy", "cupy") and index.dtype.kind in "iu"
+        if is_integer and index.dtype not in ("int32", "int64"):
+            index = call.converted(index, "int64")
         self._index = call.view(name, index)
         if self._index.dtype not in ("int32", "int64"):
             given = getattr(index, "dtype", self._index.dtype)
@@ -61,9 +62,10 @@ class _TokenCall:
     def stats_dtype(self, *dtypes: str) -> str:
         return "float64" if self._is_wide or "float64" in dtypes else "float32"
 
-    def run(self, step: int, input: View, dim: int, tokens: Tokens, *written: object) -> None:
+    def run(self, step: int, input: View, dim: int, tokens: Tokens, *written: View | None) -> None:
         call = self._call
-        arrays = [None if each is None else call.view("", each).capsule for each in tokens[:3]]
+        view = call.view_own if step == PARTIAL else call.view
+        arrays = [None if each is None else view("", each).capsule for each in tokens[:3]]
         given: list[Any] = [
             input.capsule,
             dim,
@@ -73,48 +75,82 @@ class _TokenCall:
             0,
             self._classes,
         ]
-        given += [*written, *[None] * (7 - len(written))]
+        given += [*[each and each.capsule for each in written], *[None] * (7 - len(written))]
         _C.tokens(call.allocator, call.stream, *given)
 
-    def results(self, step: int, input: View, dim: int, dtype: str, fixed: bool, out: Any) -> Any:
+    def results(self, input_dtype: str, dtype: str, fixed: bool, out: Any) -> list[View]:
         form = self.tokens.form
         if not is_loss(form):
-            dtype, fixed = self.stats_dtype(input.dtype), True
+            dtype, fixed = self.stats_dtype(input_dtype), True
         shapes = _token_shapes.result_shapes(self._index.shape, self._shape, form)
         outs = _token_shapes.named_outs(out, form).items()
-        with ExitStack() as stack:
-            pairs = [
-                stack.enter_context(self._call.result(name, given, shape, dtype, fixed))
-                for (name, given), shape in zip(outs, shapes, strict=True)
-            ]
-            self.run(step, input, dim, self.tokens, *[capsule for _, capsule in pairs])
-        return [*[array for array, _ in pairs], None][:3]
+        return [
+            self._call.result(name, given, shape, dtype, fixed)
+            for (name, given), shape in zip(outs, shapes, strict=True)
+        ]
+
+    def finish(self, partial: Any, results: list[View]) -> None:
+        """`partial` is (fields, tokens). The kernel takes it with two dims before the tokens'."""
+        call, shape, tokens = self._call, self._shape, self.tokens
+        if len(shape) + 2 > MAX_DIMS:
+            dims, shape = len(shape), without_unit_dims(shape)
+
+            def squeezed(array: Any) -> Any:
+                if array is None or array.ndim == 0:
+                    return array
+                return array.reshape((*shape, *array.shape[dims:]))
+
+            tokens = tokens._replace(indices=squeezed(tokens.indices), scale=squeezed(tokens.scale))
+            results = [call.view("out", squeezed(call.adopted("out", r.array))) for r in results]
+        merged = call.view_own("stats", partial.reshape(1, len(partial), *shape))
+        self.run(FINISH, merged, 0, tokens, *results)
 
 
 def _first_out(out: Any) -> Any:
     return out[0] if isinstance(out, (tuple, list)) and out else out
 
 
+def _with_scalar_as_number(tokens: Tokens) -> Tokens:
+    """For those of NumPy's scalars that don't pass as Python's numbers."""
+    if tokens.scale is None or not is_scalar(tokens.scale):
+        return tokens
+    number = _token_options.for_logprobs(None, float(tokens.scale), None, False).scale_number
+    return tokens._replace(scale=None, scale_number=number)
+
+
+def _arrays_of(results: list[View]) -> list[Any]:
+    return [*[each.array for each in results], None][:3]
+
+
 def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
     name = "input" if is_loss(tokens.form) else "logits"
-    call = Call(name, logits, _first_out(out))
-    view = call.floats(name, logits)
-    dim = _token_shapes.class_dim(view.shape, tokens.form)
-    checked = _TokenCall(call, tokens, _token_shapes.without(view.shape, dim), view.shape[dim])
-    if check_targets:
-        checked.check_targets()
-    wanted = view.dtype if dtype is None else call.dtype_name(dtype)
-    return checked.results(FORWARD, view, dim, wanted, dtype is not None, out)
+    with Call(name, logits, _first_out(out)) as call:
+        view = call.floats(name, logits)
+        dim = _token_shapes.class_dim(view.shape, tokens.form)
+        shape = _token_shapes.without(view.shape, dim)
+        checked = _TokenCall(call, _with_scalar_as_number(tokens), shape, view.shape[dim])
+        if check_targets:
+            checked.check_targets()
+        wanted = view.dtype if dtype is None else call.dtype_name(dtype)
+        results = checked.results(view.dtype, wanted, dtype is not None, out)
+        checked.run(FORWARD, view, dim, checked.tokens, *results)
+    return _arrays_of(results)
 
 
-def _multiplying_library(input: Any, out: Any) -> Any:
-    library = library_of(input, "numpy", "cupy") or library_of(_first_out(out), "numpy", "cupy")
-    if library is None:
-        raise TypeError(
-            f"input is of type {type_name(input)}, for which fusedops can't allocate logits: "
-            "expected a NumPy or CuPy array as out="
-        )
-    return library
+def _checked_head(call: Call, input: Any, linear_weight: Any, bias: Any) -> tuple[Any, Any, Any]:
+    def taken(name: str, array: Any) -> Any:
+        array = call.as_floats(name, call.adopted(name, array))
+        if call.on_cuda:
+            call.view(name, array)  # holds it
+        return array
+
+    input, linear_weight = taken("input", input), taken("linear_weight", linear_weight)
+    bias = None if bias is None else taken("linear_bias", bias)
+    _token_shapes.check_head(input.shape, linear_weight.shape, None if bias is None else bias.shape)
+    for name, array in (("linear_weight", linear_weight), ("linear_bias", bias)):
+        if array is not None and array.dtype != input.dtype:
+            raise RuntimeError(f"{name} has dtype {array.dtype}: expected {input.dtype}, as input")
+    return input, linear_weight, bias
 
 
 def from_head(
@@ -128,78 +164,37 @@ def from_head(
     skip_ignored: bool,
     out: Any,
 ) -> Any:
-    call = Call("input", input, _first_out(out))
-    library = _multiplying_library(input, out)
+    with Call("input", input, _first_out(out)) as call:
+        library = call.use_library_of(_first_out(out))
+        input, linear_weight, bias = _checked_head(call, input, linear_weight, bias)
+        tokens = _with_scalar_as_number(tokens)
+        named = zip((index_name(tokens.form), "weight", "scale"), tokens[:3], strict=True)
+        arrays = [None if each is None else call.adopted(name, each) for name, each in named]
+        tokens = Tokens._make([*arrays, *tokens[3:]])
+        shape = input.shape[:-1]
+        checked = _TokenCall(call, tokens, shape, len(linear_weight))
+        if check_targets:
+            checked.check_targets()
+        input_dtype = input.dtype.name
+        wanted = input_dtype if dtype is None else call.dtype_name(dtype)
+        results = checked.results(input_dtype, wanted, dtype is not None, out)
 
-    def adopted(name: str, array: Any) -> Any:
-        if array is None or library_of(array, library.__name__):
-            return array
-        call.view(name, array)
-        return library.from_dlpack(array)
-
-    named = {"input": input, "linear_weight": linear_weight, "linear_bias": bias}
-    input, linear_weight, bias = [
-        None
-        if array is None and name == "linear_bias"
-        else call.as_floats(name, adopted(name, array))
-        for name, array in named.items()
-    ]
-    names = index_name(tokens.form), "weight", "scale"
-    tokens = Tokens._make([*map(adopted, names, tokens[:3]), *tokens[3:]])
-    call = Call("input", input, None)
-    _token_shapes.check_head(input.shape, linear_weight.shape, None if bias is None else bias.shape)
-    for name, array in (("linear_weight", linear_weight), ("linear_bias", bias)):
-        if array is not None and array.dtype != input.dtype:
-            raise RuntimeError(f"{name} has dtype {array.dtype}: expected {input.dtype}, as input")
-    shape, (classes, hidden) = input.shape[:-1], linear_weight.shape
-    checked = _TokenCall(call, tokens, shape, classes)
-    if check_targets:
-        checked.check_targets()
-    wanted = str(input.dtype) if dtype is None else call.dtype_name(dtype)
-    if is_loss(tokens.form) and out is not None:
-        call.view("out", out)
-        wanted = wanted if dtype is not None else call.floats("out", out).dtype
-
-    count = math.prod(shape)
-    index, weight, scale = checked.tokens[:3]
-    index = index.reshape(count, *index.shape[len(shape) :])
-    rows = library.flatnonzero(index != tokens.ignore_index) if skip_ignored else None
-    pitch = padded(classes, input.itemsize)
-    chunks = Chunks(count if rows is None else len(rows), (pitch + hidden) * input.itemsize, limit)
-    buffer = call.empty((chunks.size, pitch), str(input.dtype))
-    scratch = call.empty((chunks.cublas_bytes,), "uint8") if call.on_cuda else None
-    stats_dtype = checked.stats_dtype(str(input.dtype), wanted)
-    partial = call.empty((PARTIAL_FIELDS + checked.picks, count), stats_dtype)
-    flat, linear_weight = input.reshape(count, hidden), library.ascontiguousarray(linear_weight)
-    for chunk in chunks:
-        taken = chunk if rows is None else rows[chunk]
-        states = library.ascontiguousarray(flat[taken])
-        logits = buffer[: len(states), :classes]
-        _multiply(call, library, states, linear_weight.T, bias, logits, scratch)
-        own = Tokens(
-            index[taken], weight, None if scale is None else scale.ravel()[taken], *tokens[3:]
-        )
-        part = call.empty((len(partial), len(states)), stats_dtype)
-        written = None, None, None, call.view("stats", part).capsule
-        checked.run(PARTIAL, call.view("logits", logits), 1, own, *written)
-        partial[:, taken] = part
-    merged = call.view("stats", partial.reshape(1, len(partial), *shape))
-    return checked.results(FINISH, merged, 0, wanted, dtype is not None, out)
-
-
-def _multiply(
-    call: Call, library: Any, left: Any, right: Any, bias: Any, result: Any, scratch: Any
-) -> None:
-    if scratch is None or right.size == 0:
-        library.matmul(left, right, out=result)
-        if bias is not None:
-            result += bias
-        return
-    whole = aligned_part(result.shape[1], result.itemsize)
-    for part in (slice(0, whole), slice(whole, None))[: 1 + (whole < result.shape[1])]:
-        own_bias = None if bias is None else bias[part].copy()
-        arrays = left, right[:, part], own_bias, result[:, part], scratch
-        given: list[Any] = [
-            None if each is None else call.view("", each).capsule for each in arrays
-        ]
-        _C.product(None, call.stream, *given, False, False)  # type: ignore[call-arg]
+        count = math.prod(shape)
+        index, weight, scale = checked.tokens[:3]
+        index = index.reshape(count, *index.shape[len(shape) :])
+        rows = library.flatnonzero(index != tokens.ignore_index) if skip_ignored else None
+        counted = count if rows is None else len(rows)
+        head = Head(call, library, input, linear_weight, bias, counted, limit)
+        stats_dtype = checked.stats_dtype(input_dtype, results[0].dtype)
+        partial = call.empty((PARTIAL_FIELDS + checked.picks, count), stats_dtype)
+        for chunk in head.chunks:
+            taken = chunk if rows is None else rows[chunk]
+            logits = call.view_own("logits", head.logits(taken))
+            own = Tokens(
+                index[taken], weight, None if scale is None else scale.ravel()[taken], *tokens[3:]
+            )
+            part = call.view_own("stats", call.empty((len(partial), logits.shape[0]), stats_dtype))
+            checked.run(PARTIAL, logits, 1, own, None, None, None, part)
+            partial[:, taken] = part.array
+        checked.finish(partial, results)
+    return _arrays_of(results)

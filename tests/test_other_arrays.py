@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import OPERATORS, check
+from other_arrays import Foreign
 
 import fusedops
 
@@ -26,19 +27,6 @@ def assert_matches(name, result, array, dim, **options):
     got = as_tensor(result)
     expected = check(name, as_tensor(array), dim, dtype=got.dtype, **options)
     torch.testing.assert_close(got, expected, rtol=32 * torch.finfo(got.dtype).eps, atol=0)
-
-
-class Foreign:
-    """A producer from before DLPack 1.0, with nothing but the protocol."""
-
-    def __init__(self, array):
-        self.array = array
-
-    def __dlpack__(self, stream=None):
-        return self.array.__dlpack__(stream=stream)
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
 
 
 @every_name

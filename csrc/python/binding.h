@@ -2,9 +2,10 @@
 #ifndef FUSEDOPS_PYTHON_BINDING_H
 #define FUSEDOPS_PYTHON_BINDING_H
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+// First, as Python.h must be.
+#include "python/stable_abi.h"
 
+// What the operators ask of a caller.
 #include "ops/host.h"
 
 // Functions that return bool have set a Python exception when they return false.
@@ -14,6 +15,8 @@
 bool fo_view(PyObject* object, const char* name, fo_tensor* tensor);
 bool fo_current_stream(PyObject* object, fo_device device, void** stream);
 PyObject* fo_py_describe(PyObject* module, PyObject* capsule);
+PyObject* fo_py_label_as_bfloat16(PyObject* module, PyObject* capsule);
+PyObject* fo_py_label_as_uint16(PyObject* module, PyObject* capsule);
 
 // host.c: one call's link to its framework.
 typedef struct {
@@ -54,6 +57,13 @@ FO_FASTCALL(fo_py_check_indices);
 // products.c
 FO_FASTCALL(fo_py_product);
 FO_FASTCALL(fo_py_rescale);
+
+// events.c, in a build with CUDA.
+FO_FASTCALL(fo_py_record_event);
+PyObject* fo_py_event_has_ended(PyObject* module, PyObject* capsule);
+PyObject* fo_py_wait_for_event(PyObject* module, PyObject* capsule);
+PyObject* fo_py_ignore_captures(PyObject* module, PyObject* number);
+PyObject* fo_py_memory_bytes(PyObject* module, PyObject* number);
 
 // pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
 PyObject* fo_py_bind_torch(PyObject* module, PyObject* hooks);

@@ -1,10 +1,6 @@
 // fusedops._C. Its functions are described in fusedops/_C.pyi.
 #include "python/binding.h"
 
-#ifndef FO_CUDA_ARCHITECTURES
-#define FO_CUDA_ARCHITECTURES ""
-#endif
-
 #define METHOD(name, flags) \
   { #name, (PyCFunction)(void (*)(void))fo_py_##name, flags, NULL }
 
@@ -29,11 +25,24 @@ static PyMethodDef methods[] = {
     METHOD(is_direct, METH_FASTCALL),
     METHOD(bind_torch, METH_O),
     METHOD(describe, METH_O),
+    METHOD(label_as_bfloat16, METH_O),
+    METHOD(label_as_uint16, METH_O),
+#ifdef FO_CUDA_ARCHITECTURES
+    METHOD(record_event, METH_FASTCALL),
+    METHOD(event_has_ended, METH_O),
+    METHOD(wait_for_event, METH_O),
+    METHOD(ignore_captures, METH_O),
+    METHOD(memory_bytes, METH_O),
+#endif
     METHOD(override, METH_VARARGS | METH_KEYWORDS),
     METHOD(instruction_sets, METH_NOARGS),
     METHOD(last_plan, METH_NOARGS),
     {NULL, NULL, 0, NULL},
 };
+
+#ifndef FO_CUDA_ARCHITECTURES
+#define FO_CUDA_ARCHITECTURES ""
+#endif
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusedops._C", .m_size = -1,
                                  .m_methods = methods};

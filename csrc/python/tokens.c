@@ -33,9 +33,9 @@ FO_FASTCALL(fo_py_tokens) {
   options->pass = take_choice(&r, FO_TOKENS_FUSED);
   options->first_class = take_integer(&r);
   options->classes = take_integer(&r);
-  operands[FO_PICKED] = take_optional(&r, "out");
-  operands[FO_LSE] = take_optional(&r, "lse");
-  operands[FO_ENTROPY] = take_optional(&r, "entropy");
+  operands[FO_PICKED] = take_optional(&r, fo_is_loss(options->form) ? "out" : "out[0]");
+  operands[FO_LSE] = take_optional(&r, "out[1]");
+  operands[FO_ENTROPY] = take_optional(&r, "out[2]");
   operands[FO_STATS] = take_optional(&r, "stats");
   call.divisor = take_optional(&r, "divisor");
   operands[FO_GRADIENT] = take_optional(&r, "gradient");

@@ -57,30 +57,30 @@ static fo_device device_of(DLDevice device) {
 }
 
 // The capsule is borrowed, not consumed: its own destructor hands the memory back.
-static bool open_capsule(PyObject* capsule, const char* name, DLTensor* source, bool* read_only) {
+static DLTensor* open_capsule(PyObject* capsule, const char* name, bool* read_only) {
   if (PyCapsule_IsValid(capsule, "dltensor")) {
-    *source = ((DLManagedTensor*)PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
-    return true;
+    return &((DLManagedTensor*)PyCapsule_GetPointer(capsule, "dltensor"))->dl_tensor;
   }
   if (PyCapsule_IsValid(capsule, "dltensor_versioned")) {
-    const DLManagedTensorVersioned* managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+    DLManagedTensorVersioned* managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
     if (managed->version.major == DLPACK_MAJOR_VERSION) {
-      *source = managed->dl_tensor;
       // A result written into a copy would be lost.
       *read_only = managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED);
-      return true;
+      return &managed->dl_tensor;
     }
   }
   PyErr_Format(PyExc_BufferError, "%s exported %R: expected an unused DLPack 0.x or 1.x capsule",
                name, capsule);
-  return false;
+  return NULL;
 }
 
 bool fo_view(PyObject* object, const char* name, fo_tensor* tensor) {
   DLTensor source;
   tensor->read_only = false;
   if (PyCapsule_CheckExact(object)) {
-    if (!open_capsule(object, name, &source, &tensor->read_only)) return false;
+    const DLTensor* opened = open_capsule(object, name, &tensor->read_only);
+    if (!opened) return false;
+    source = *opened;
   } else {
     const DLPackExchangeAPI* table = exchange_table(object);
     if (!table || table->dltensor_from_py_object_no_sync(object, &source) != 0) return false;
@@ -110,6 +110,14 @@ bool fo_current_stream(PyObject* object, fo_device device, void** stream) {
   return table && table->current_work_stream(kDLCUDA, device.index, stream) == 0;
 }
 
+static long long spanned_bytes(const fo_tensor* tensor) {
+  if (fo_is_empty(tensor)) return 0;
+  long long bytes = fo_itemsize(tensor->dtype);
+  for (int d = 0; d < tensor->ndim; ++d)
+    bytes += (tensor->shape[d] - 1) * llabs(tensor->strides[d]);
+  return bytes;
+}
+
 PyObject* fo_py_describe(PyObject* module, PyObject* capsule) {
   (void)module;
   static const char* const dtype_names[] = {"float16", "bfloat16", "float32", "float64",
@@ -121,5 +129,30 @@ PyObject* fo_py_describe(PyObject* module, PyObject* capsule) {
     PyObject* size = PyLong_FromLongLong(tensor.shape[d]);
     if (!size || PyTuple_SetItem(shape, d, size) != 0) Py_CLEAR(shape);
   }
-  return Py_BuildValue("Ns", shape, dtype_names[tensor.dtype]);
+  PyObject* is_versioned = PyCapsule_IsValid(capsule, "dltensor_versioned") ? Py_True : Py_False;
+  return Py_BuildValue("Ns(KL)O", shape, dtype_names[tensor.dtype],
+                       (unsigned long long)(uintptr_t)tensor.data, spanned_bytes(&tensor),
+                       is_versioned);
+}
+
+static PyObject* relabel(PyObject* capsule, uint8_t code) {
+  bool read_only = false;
+  DLTensor* tensor = open_capsule(capsule, "an array", &read_only);
+  if (!tensor) return NULL;
+  if (tensor->dtype.bits != 16) {
+    return PyErr_Format(PyExc_TypeError, "an array has %d-bit items: expected 16",
+                        tensor->dtype.bits);
+  }
+  tensor->dtype.code = code;
+  Py_RETURN_NONE;
+}
+
+PyObject* fo_py_label_as_bfloat16(PyObject* module, PyObject* capsule) {
+  (void)module;
+  return relabel(capsule, kDLBfloat);
+}
+
+PyObject* fo_py_label_as_uint16(PyObject* module, PyObject* capsule) {
+  (void)module;
+  return relabel(capsule, kDLUInt);
 }
