@@ -24,7 +24,8 @@ def join_counters() -> bool:
 
     Returns whether there are modes, and all of them only count.
     """
-    if torch.compiler.is_compiling() or not (modes := private.dispatch_modes()):
+    modes: list[Any] = [] if torch.compiler.is_compiling() else private.dispatch_modes()
+    if not modes:
         return False
     tables = [getattr(getattr(mode, "counter", None), "flop_registry", None) for mode in modes]
     for table in tables:
