@@ -5,17 +5,27 @@ from typing import Any, TypeVar
 import torch
 
 from ._chunks import workspace_limit
-from ._torch.causal_patch import Patch
+
+# Pickles of patched models and of their outputs find these two imports' names in this module.
+from ._torch.causal_output import _output  # noqa: F401
+from ._torch.causal_patch import _CausalPatch, _divert, _Loss  # noqa: F401
+from ._torch.private import uncompiled
 
 __all__ = ["patch", "unpatch"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
+def _unwrapped(model: Any) -> Any:
+    """Looks inside torch.compile's, DistributedDataParallel's and PEFT's wrappers, in any order."""
+    model = uncompiled(model)
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model.get_base_model()) if hasattr(model, "get_base_model") else model
+
+
 def _language_model(model: Any) -> Any:
-    """Looks inside PEFT's and torch.compile's wrappers."""
-    inner = getattr(model, "_orig_mod", model)
-    inner = inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+    inner = _unwrapped(model)
     if not hasattr(inner, "get_output_embeddings") or not hasattr(type(inner), "loss_function"):
         raise TypeError(
             f"model is of type {type(model).__name__}: expected a causal language model"
@@ -29,8 +39,8 @@ def patch(
     """Makes the loss come from `linear_cross_entropy`, whose options these are. Returns `model`.
 
     That holds for calls with labels in training mode, whose `logits` are then None. Other calls
-    are unchanged. The model is checked against its own forward pass on a few tokens. If the loss
-    would differ, ValueError names the cause and the model is left unpatched.
+    are unchanged. The model is checked against its own forward pass on a few tokens, which leaves
+    no trace. If the loss would differ, ValueError names the cause and the model is left unpatched.
     """
     inner = _language_model(model)
     options = {
@@ -38,13 +48,13 @@ def patch(
         "max_workspace_bytes": workspace_limit(max_workspace_bytes),
     }
     unpatch(model)
-    Patch(inner, options).install()
+    _CausalPatch(inner, options).install()
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`, if it was done. Returns `model`."""
-    installed = Patch.of(_language_model(model))
+    installed = _CausalPatch.of(_language_model(model))
     if installed is not None:
         installed.remove()
     return model

@@ -6,13 +6,28 @@ its head gets no tokens, and its loss function finds them here.
 
 import inspect
 import threading
+import uuid
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._tokens import linear_cross_entropy
+from .causal_forward import (
+    REPLACED,
+    Forward,
+    outermost_key,
+    put_in,
+    remember,
+    replaced_forward,
+    stand_in,
+    take_out,
+)
+from .causal_output import without_logits
 from .causal_probe import Probe, head_fault, restore_loss_function
+from .private import module_hooks
 
 
 class _Call(threading.local):
@@ -32,93 +47,103 @@ def _divert(_head: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
     return (args[0][..., :0, :],)
 
 
-def _without_logits(output: Any) -> Any:
-    if isinstance(output, tuple):
-        return (output[0], None, *output[2:])
-    return type(output)(**{key: value for key, value in output.items() if key != "logits"})
+# Pickles name this, and the next two classes, by a module that will not move.
+_divert.__module__ = "fusedops.transformers"
 
 
-class Patch:
-    """Stands in for `model.forward`. An object, unlike a closure, is copied with its model."""
+def _diverted(stock: Forward, /, *args: Any, **keywords: Any) -> Any:
+    outer, _call.hidden = _call.hidden, []
+    try:
+        return stock(*args, **keywords)
+    finally:
+        _call.hidden = outer
+
+
+def _new_keys() -> tuple[str, str]:
+    """For a patch's stand-in, and for the one that is left when accelerate unwraps the model."""
+    return uuid.uuid4().hex, uuid.uuid4().hex
+
+
+class _CausalPatch:
+    """What a patched model holds as `_fusedops_patch`. It is copied and pickled with the model."""
+
+    __module__ = "fusedops.transformers"
 
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        self._model, self._options = model, options
-        self._own_forward = vars(model).get("forward")
-        self._is_active = False
+        self._model, self._options, self.keys = model, options, _new_keys()
         names = list(inspect.signature(model.forward).parameters)
         self._labels_at = names.index("labels") if "labels" in names else len(names)
 
     @staticmethod
-    def of(model: Any) -> "Patch | None":
-        installed: Patch | None = vars(model).get("_fusedops_patch")
+    def of(model: Any) -> "_CausalPatch | None":
+        installed: _CausalPatch | None = vars(model).get("_fusedops_patch")
         return installed
 
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Trainer and generate read it, to learn what they may pass."""
-        return inspect.signature(
-            self._own_forward or type(self._model).forward.__get__(self._model)
-        )
+    def __getstate__(self) -> tuple[Any, ...]:
+        key = outermost_key(self._model)
+        if key not in self.keys:
+            key = self.keys[0] if self.of(self._model) is self else None
+        return vars(self), vars(self._model).get(REPLACED), key
 
-    def _stock(self, *args: Any, **keywords: Any) -> Any:
-        if self._own_forward is not None:
-            return self._own_forward(*args, **keywords)
-        return type(self._model).forward(self._model, *args, **keywords)
+    def __setstate__(self, state: Any) -> None:
+        """Pickle saves a method as `getattr(model, "forward")`, which must find the stand-in.
 
-    def _attach(self) -> None:
+        The model is still empty here. The forwards that were replaced are part of this state, so
+        they have been looked up already, and its own `forward` comes later.
+        """
+        attributes, replaced, key = state
+        vars(self).update(attributes)
         model = self._model
-        probe = Probe(model, self._stock)
+        if replaced is not None:
+            vars(model).setdefault(REPLACED, replaced)
+        if key is not None:
+            vars(model).setdefault("forward", MethodType(stand_in(model, key), model))
+
+    # A compiled call may get here.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _attach(self, stock: Forward) -> None:
+        model = self._model
+        probe = Probe(model, stock)
         self._transform = probe.scale_and_softcap()
         self._head, self._stock_loss = probe.head, model.loss_function
         self._own_loss = vars(model).get("_loss_function")
         model.loss_function = self._installed_loss = _Loss(self)
         self._head.register_forward_pre_hook(_divert)
         try:
-            probe.compare(self._fused, self._transform["scale"] or 1)
+            probe.compare(partial(_diverted, stock), self._transform["scale"] or 1)
         except BaseException:
             self._detach()
             raise
 
     def _detach(self) -> None:
-        hooks = self._head._forward_pre_hooks
+        hooks = module_hooks(self._head, "forward_pre")
         for key in [key for key, hook in hooks.items() if hook is _divert]:
             del hooks[key]
         if self._model.loss_function is self._installed_loss:
             restore_loss_function(self._model, self._own_loss)
 
     def install(self) -> None:
-        self._attach()
-        self._model.forward = self._model._fusedops_patch = self
-        self._is_active = True
+        self._attach(self._model.forward)
+        self._model._fusedops_patch = self
+        put_in(self._model, *self.keys)
 
     def remove(self) -> None:
         self._detach()
-        model, self._is_active = self._model, False
-        del model._fusedops_patch
-        # If someone has wrapped this since, it stays in their wrapper and passes calls on.
-        if vars(model).get("forward") is self:
-            del model.forward
-            if self._own_forward is not None:
-                model.forward = self._own_forward
+        del self._model._fusedops_patch
+        take_out(self._model, self.keys)
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        model = self._model
+    def call(self, called: Any, stock: Forward, args: Any, keywords: dict[str, Any]) -> Any:
+        """`called` is the model, or a shallow copy, as accelerate makes to compile its parts."""
         labels = args[self._labels_at] if len(args) > self._labels_at else keywords.get("labels")
-        if labels is None or not (self._is_active and model.training):
-            return self._stock(*args, **keywords)
-        head = model.get_output_embeddings()
-        is_same = head is self._head and model.loss_function is self._installed_loss
-        if not is_same or head_fault(head, own_hooks=1) is not None or not head._forward_pre_hooks:
+        if labels is None or not called.training:
+            return stock(*args, **keywords)
+        head = self._model.get_output_embeddings()
+        is_same = head is self._head and self._model.loss_function is self._installed_loss
+        is_sound = is_same and head_fault(head, own_hooks=1) is None
+        if not is_sound or not module_hooks(head, "forward_pre"):
             self._detach()  # the vocabulary was resized, say, or an adapter added
-            self._attach()
-        return _without_logits(self._fused(*args, **keywords))
-
-    def _fused(self, *args: Any, **keywords: Any) -> Any:
-        outer, _call.hidden = _call.hidden, []
-        try:
-            return self._stock(*args, **keywords)
-        finally:
-            _call.hidden = outer
+            self._attach(stock)
+        return without_logits(_diverted(stock, *args, **keywords), head.weight.shape[0])
 
     def loss(
         self,
@@ -158,8 +183,41 @@ class Patch:
 class _Loss:
     """A patch's `loss`. A bound method would not keep its identity in a copy of the model."""
 
-    def __init__(self, patch: Patch) -> None:
+    __module__ = "fusedops.transformers"
+
+    def __init__(self, patch: _CausalPatch) -> None:
         self._patch = patch
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self._patch.loss(*args, **keywords)
+
+
+class Patch(_CausalPatch):
+    """The patch in a pickle from version 0.1.0, where it is `model.forward` too.
+
+    Those pickles name this class, `_Loss` and `_divert` in this module. It acts as a bound method.
+    """
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state, keys=_new_keys())
+            remember(self._model, self.keys[0], vars(self).pop("_own_forward"))
+        else:
+            super().__setstate__(state)
+
+    @property
+    def __func__(self) -> Forward:
+        return stand_in(self._model, self.keys[0])
+
+    __wrapped__ = __func__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(replaced_forward(self._model, self.keys[0]))
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        model = self._model
+        stock = replaced_forward(model, self.keys[0])
+        if getattr(model, "_fusedops_patch", None) is not self:
+            return stock(*args, **keywords)
+        return self.call(model, stock, args, keywords)

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .causal_snapshot import restored
+from .private import module_hooks
+
 _TOKENS = 8
 _TINY, _HUGE = 2.0**-24, 2.0**60  # logits at which a cap is idle, and saturated
 _LARGE_SCORE = 25  # the spread of the last check's scores, before any cap
@@ -28,31 +31,13 @@ def head_fault(head: Any, own_hooks: int = 0) -> str | None:
         return f"its head is a {kind}, such as an adapter or a quantised layer: expected nn.Linear"
     if type(head.weight) not in (Tensor, torch.nn.Parameter) or head.weight.is_meta:
         return "its head's weight is sharded, quantised or offloaded: expected a plain tensor"
-    hooks = (
-        head._forward_hooks,
-        head._forward_pre_hooks,
-        head._backward_hooks,
-        head._backward_pre_hooks,
-    )
-    if sum([len(each) for each in hooks]) > own_hooks:
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    if sum([len(module_hooks(head, kind)) for kind in kinds]) > own_hooks:
         return "its head has hooks, which would see no logits"
     # accelerate's device_map wraps each forward, only to move tensors.
     if "forward" in vars(head) and not hasattr(head, "_old_forward"):
         return "its head's forward has been replaced"
     return None
-
-
-@contextmanager
-def _probing(model: Any) -> Iterator[None]:
-    """Training mode for the loss alone: there is no dropout, and no statistic moves."""
-    modes = [(module, module.training) for module in model.modules()]
-    for module, _ in modes:
-        module.training = module is model
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 @contextmanager
@@ -95,7 +80,9 @@ class Probe:
         with ExitStack() as stack:
             for hook in hooks:
                 stack.enter_context(hook)
-            stack.enter_context(_probing(self._model))
+            stack.enter_context(restored(self._model))
+            for module in self._model.modules():  # training mode for the loss alone: no dropout
+                module.training = module is self._model
             return forward(input_ids=self._ids, labels=self._ids, use_cache=False)[0]
 
     def _stand_in_logits(self, like: Tensor) -> Tensor:
