@@ -59,7 +59,8 @@ def cross_entropy(
         loss = _C.try_cross_entropy(input, target, ignore_index, form, False)
         if loss is not None:
             return loss
-    if tracer := fx_tracer(input, target, weight, scale, softcap, z_loss, label_smoothing, out):
+    numbers = ignore_index, label_smoothing, scale, softcap, z_loss
+    if tracer := fx_tracer(input, target, weight, out, *numbers):
         return _fx.record(tracer, cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
     tokens = options_of.for_loss(
@@ -117,7 +118,8 @@ def linear_cross_entropy(
     1 GiB by default. `skip_ignored` drops ignored tokens before the matrix products, for one wait
     for the device. `options` is PyTorch's, and is not used.
     """
-    if tracer := fx_tracer(input, linear_weight, target, linear_bias, weight, scale, out):
+    numbers = ignore_index, label_smoothing, scale, softcap, z_loss
+    if tracer := fx_tracer(input, linear_weight, target, linear_bias, weight, out, *numbers):
         return _fx.record(tracer, linear_cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
     check_flag("skip_ignored", skip_ignored)

@@ -59,6 +59,17 @@ def test_scalars_compile(real_device, kind, dynamic):
         assert_rounded(without, expected, torch.float64)
 
 
+def test_a_dynamic_size_as_bias_stays_dynamic():
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return fusedops.logsumexp(x, 1, bias=x.shape[0])
+
+    rows = [{0: torch.export.Dim("rows")}]
+    program = torch.export.export(Model(), (torch.rand(3, 4),), dynamic_shapes=rows, strict=False)
+    x = torch.rand(5, 4)
+    assert_rounded(program.module()(x), x.double().logsumexp(1) + 5, torch.float32)
+
+
 @pytest.mark.gpu
 def test_a_graph_captures_scalars_and_narrow_targets():
     x, target = torch.rand(3, 5, device="cuda"), torch.ones(3, dtype=torch.int16, device="cuda")

@@ -74,6 +74,8 @@ def from_scalar(name: str, value: Any, like: Tensor, dtype: torch.dtype) -> Tens
         return beside(name, torch.as_tensor(value).to(dtype), like)
     if not (is_number(value) or _is_real_array_scalar(value)):
         raise TypeError(f"{name} is of type {type_name(value)}: expected a number or a tensor")
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):  # float() would fix a dynamic size
+        return like.new_full((), torch.sym_float(value), dtype=dtype)
     number = float(value)
     is_huge = _LARGEST_FLOAT32 < abs(number) < math.inf
     return like.new_full((), number, dtype=torch.float64 if is_huge else dtype)
