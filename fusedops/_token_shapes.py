@@ -28,7 +28,7 @@ def without(shape: Sequence[int], dim: int) -> Shape:
 
 
 def check_index(shape: Sequence[int], tokens: Shape, form: int, looks_soft: bool = False) -> None:
-    """`looks_soft` says that a target has the dtype or the shape of probabilities."""
+    """`looks_soft` says that a lone token's target has the dtype or the shape of probabilities."""
     shape = tuple(shape)
     if not is_loss(form):
         if len(shape) - len(tokens) not in (0, 1) or shape[: len(tokens)] != tokens:
@@ -41,7 +41,7 @@ def check_index(shape: Sequence[int], tokens: Shape, form: int, looks_soft: bool
         else:
             wrong_batch = len(shape) == 1 or (bool(tokens) and shape[0] != tokens[0])
         error: type[Exception] = ValueError if wrong_batch else RuntimeError
-        if looks_soft and not tokens:
+        if looks_soft:
             error = _UnbatchedTargetError
         raise error(f"target has shape {list(shape)}: expected {list(tokens)}")
 

@@ -35,7 +35,7 @@ def merge_attention(parts: Parts, out: Any) -> Any:
         raise RuntimeError(f"out[0] has dtype {output.dtype}: expected one that can hold {dtype}")
     if lse.dtype not in (torch.float32, torch.float64):
         raise RuntimeError(f"out[1] has dtype {lse.dtype}: expected {working_dtype(dtype)}")
-    outs.prepare(named_outs, [shape, shape[:-1]], operands)
+    outs.prepare([("out[0]", output, shape), ("out[1]", lse, shape[:-1])], operands)
     if has_kernel and outs.can_write_directly(out, operands):
         _C.merge_attention(workspace, None, parts.dim, parts.base, outputs, lses, output, lse)
         torch.autograd.graph.increment_version(out)

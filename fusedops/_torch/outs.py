@@ -14,18 +14,18 @@ _Steps = list[tuple[int, int]]
 _LONGEST_SEARCH = 1 << 16
 
 
-def prepare(outs: dict[str, Tensor], shapes: Sequence[Shape], inputs: Sequence[Tensor]) -> None:
-    """As in PyTorch, an `out` with no elements takes the result's shape."""
-    if needs_gradient([*inputs, *outs.values()]):
-        raise RuntimeError(
-            "out is given, but an argument requires grad: expected no out=, or torch.no_grad()"
-        )
+def prepare(outs: Sequence[tuple[str, Tensor, Shape]], inputs: Sequence[Tensor]) -> None:
+    """Each has its name and its result's shape, which one with no elements takes, as in PyTorch."""
     empty = []
-    for (name, out), shape in zip(outs.items(), shapes, strict=True):
-        if out.numel() == 0 and out.shape != shape:
+    for name, out, shape in outs:
+        if needs_gradient([*inputs, out]):
+            raise RuntimeError(
+                "out is given, but an argument requires grad: expected no out=, or torch.no_grad()"
+            )
+        if out.shape != shape:
+            if out.numel() != 0:
+                check_shape(name, out.shape, shape)
             empty.append((out, shape))
-        else:
-            check_shape(name, out.shape, shape)
     for out, shape in empty:
         out.resize_(shape)
 

@@ -27,12 +27,20 @@ class _Scores:
     ) -> None:
         tensors.check_tensor("input", input, "input", input)
         self.input, self.floats = input, [input]
-        if isinstance(scale, Tensor):
-            scale = tensors.beside("scale", scale, input)
-            self.floats.append(scale)
-        if isinstance(bias, Tensor):
-            bias = tensors.beside("bias", bias, input)
-            self.floats.append(bias)
+        number, is_scalar_scale, is_scalar_bias = 1.0, False, False
+        if scale is not None:
+            if isinstance(scale, Tensor):
+                scale = tensors.beside("scale", scale, input)
+                self.floats.append(scale)
+            elif is_number(scale):
+                scale, number = None, float(scale)
+            else:
+                is_scalar_scale = True
+        if bias is not None:
+            is_scalar_bias = not isinstance(bias, Tensor)
+            if not is_scalar_bias:
+                bias = tensors.beside("bias", bias, input)
+                self.floats.append(bias)
         if mask is not None:
             mask = tensors.beside("mask", mask, input)
             if mask.dtype != torch.bool:
@@ -40,13 +48,9 @@ class _Scores:
         # As in PyTorch, scalars have no say in the dtype.
         self.natural_dtype = tensors.promoted_dtype(self.floats)
         self.dtype = self._result_dtype(dtype, out)
-        number = 1.0
-        if scale is not None and not isinstance(scale, Tensor):
-            if is_number(scale):
-                scale, number = None, float(scale)
-            else:
-                scale = self._scalar("scale", scale)
-        if bias is not None and not isinstance(bias, Tensor):
+        if is_scalar_scale:
+            scale = self._scalar("scale", scale)
+        if is_scalar_bias:
             bias = self._scalar("bias", bias)
         self.mask = mask
         self.operands = input, scale, number, bias, mask
@@ -81,7 +85,7 @@ class _Scores:
     def wrote_directly(
         self, kernel: Any, out: Tensor, shape: _arguments.Shape, *options: object
     ) -> bool:
-        outs.prepare({"out": out}, [shape], self.floats)
+        outs.prepare([("out", out, shape)], self.floats)
         if not self.has_kernel(out.dtype):
             return False
         if not outs.can_write_directly([out], [*self.floats, self.mask]):
@@ -125,8 +129,8 @@ def softmax(
 ) -> Any:
     call = _Scores(input, scale, bias, mask, dtype, out)
     dims = _arguments.one_dim(dim, len(call.shape))
-    makes_floats = scale is not None or not (bias is None or isinstance(bias, Tensor))
-    if call.natural_dtype is None and dtype is None and not makes_floats:
+    is_integral = call.natural_dtype is None and dtype is None and scale is None
+    if is_integral and (bias is None or isinstance(bias, Tensor)):
         raise NotImplementedError(f"input has dtype {input.dtype}: expected floats, or a dtype=")
     dtype = call.dtype
     if dtype.is_complex:

@@ -26,7 +26,7 @@ def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
         raise TypeError(
             f"{name} is of type {type_name(value)}: expected a tensor, like {first_name}"
         )
-    if value.device != first.device:
+    if value is not first and value.device != first.device:
         raise RuntimeError(
             f"{name} is on {value.device}: expected {first.device}, the device of {first_name}"
         )
@@ -83,7 +83,11 @@ def from_scalar(name: str, value: Any, like: Tensor, dtype: torch.dtype) -> Tens
 
 def is_dtensor(*values: Any) -> bool:
     """Whether any is, without importing torch.distributed.tensor."""
-    return any([isinstance(each, Tensor) and hasattr(each, "device_mesh") for each in values])
+    for each in values:
+        is_other = each is not None and type(each) is not Tensor
+        if is_other and isinstance(each, Tensor) and hasattr(each, "device_mesh"):
+            return True
+    return False
 
 
 def on_dtensors() -> Any:
@@ -97,6 +101,8 @@ def has_kernel(tensors: Sequence[Tensor]) -> bool:
     first = tensors[0]
     if not (first.is_cuda or first.is_cpu or first.is_meta):
         return False
+    if len(tensors) == 1:
+        return first.dtype in KERNEL_DTYPES
     return all([tensor.dtype in KERNEL_DTYPES for tensor in tensors])
 
 
@@ -115,6 +121,8 @@ def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
 
 def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
     """PyTorch's rule, under which 0-d tensors count only when all are. None for integers."""
+    if len(tensors) == 1 and tensors[0].is_floating_point():
+        return tensors[0].dtype
     inexact = [each for each in tensors if each.is_floating_point() or each.is_complex()]
     if not inexact:
         return None

@@ -55,15 +55,15 @@ def _checked_index(tokens: Tokens, logits: Shape, shape: Shape) -> Tensor:
     index: Tensor = tokens.indices
     if is_loss(tokens.form) and not shape and index.shape == (1,):
         index = index[0]  # as PyTorch allows
-    looks_soft = index.is_floating_point() or (index.ndim == 1 and tuple(index.shape) == logits)
+    looks_soft = not shape and (index.is_floating_point() or tuple(index.shape) == logits)
     _token_shapes.check_index(index.shape, shape, tokens.form, looks_soft)
-    if index.dtype not in (torch.int64, *_NARROW_INTEGERS, torch.uint32, torch.uint64):
+    if index.dtype == torch.int64:
+        return index
+    if index.dtype not in (*_NARROW_INTEGERS, torch.uint32, torch.uint64):
         also = ", or probabilities shaped as the logits" if is_loss(tokens.form) else ""
         raise RuntimeError(
             f"{index_name(tokens.form)} has dtype {index.dtype}: expected integers{also}"
         )
-    if index.dtype == torch.int64:
-        return index
     # PyTorch compares in the tensor's dtype, so that must hold ignore_index too.
     if index.dtype in _NARROW_INTEGERS and -(2**31) <= tokens.ignore_index < 2**31:
         return index if index.dtype == torch.int32 else index.int()
@@ -131,9 +131,11 @@ def delivered(results: Sequence[Any], form: int, out: Any) -> Any:
         return results
     named = _token_shapes.named_outs(out, form)
     results = results[: len(named)]
+    wanted = []
     for (name, each), result in zip(named.items(), results, strict=True):
         tensors.check_tensor(name, each, "input", result)
         if each.dtype != result.dtype:
             raise RuntimeError(f"{name} has dtype {each.dtype}: expected {result.dtype}")
-    outs.prepare(named, [tuple(result.shape) for result in results], results)
+        wanted.append((name, each, tuple(result.shape)))
+    outs.prepare(wanted, results)
     return [*outs.copied(named, results), None][:3]
