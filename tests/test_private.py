@@ -20,22 +20,11 @@ from fusedops._torch.operator import Operator
 
 PACKAGE = Path(fusedops.__file__).parent
 PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_current_frames"}
-HUGGING_FACES = {"_loss_function", "_old_forward"}
+HUGGING_FACES = {"_loss_function", "_old_forward", "_original_forward"}
 NOT_PYTORCHS = PYTHONS | HUGGING_FACES | set(vars(Operator))
 ELSEWHERE = {
     "_frameworks.py": {"_dynamo_marked_constant"},  # needed before PyTorch is imported
-    "linear.py": {"_C", "_are_functorch_transforms_active", "_is_exporting_flag"},
-    "flops.py": {"_python_dispatch", "_get_current_dispatch_mode_stack"},
-    "token_passes.py": {"_C"},
-    "collectives.py": {"_resolve_process_group"},
-    "transformers.py": {"_orig_mod"},
-    "causal_patch.py": {"_forward_pre_hooks"},
-    "causal_probe.py": {
-        "_forward_hooks",
-        "_forward_pre_hooks",
-        "_backward_hooks",
-        "_backward_pre_hooks",
-    },
+    "causal_snapshot.py": {"_python_dispatch", "_schema"},
 }
 
 
@@ -174,6 +163,18 @@ def test_without_the_stack_of_modes():
         assert private.dispatch_modes() == [mode]
         with loaded_without("utils._python_dispatch._get_current_dispatch_mode_stack"):
             assert private.dispatch_modes() == []
+
+
+def test_without_modes_or_schemas():
+    assert private.DispatchMode is TorchDispatchMode
+    with loaded_without("utils._python_dispatch.TorchDispatchMode"):
+        subclass = type("Mode", (private.DispatchMode,), {})
+        with pytest.raises(RuntimeError, match=r"has no torch\..*TorchDispatchMode"):
+            subclass()
+    assert private.declared_arguments(torch.ops.aten.neg_.default)[0].alias_info.is_write
+    assert private.declared_arguments(torch.ops.higher_order.cond) == []
+    with pytest.raises(RuntimeError, match=r"has no torch\..*_schema"):
+        private.declared_arguments(object())
 
 
 def test_uncompiled():

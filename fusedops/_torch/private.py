@@ -111,6 +111,19 @@ def process_group(name: str) -> Any:
     return _needed("distributed.distributed_c10d._resolve_process_group")(name)
 
 
+_MODE = "utils._python_dispatch.TorchDispatchMode"
+DispatchMode: Any = _find(_MODE) or type("Missing", (), {"__init__": lambda _: _refuse(_MODE)})
+
+
+def declared_arguments(operator: Any) -> Any:
+    """Those in the schema of an operator that a mode was handed."""
+    if isinstance(operator, _find("_ops.HigherOrderOperator") or ()):
+        return []
+    if not hasattr(operator, "_schema"):
+        _refuse("_ops.OpOverload._schema")
+    return operator._schema.arguments
+
+
 def uncompiled(module: Any) -> Any:
     """The module inside torch.compile's wrapper. Without this name, the wrapper itself."""
     return getattr(module, "_orig_mod", module)
