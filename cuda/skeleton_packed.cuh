@@ -3,7 +3,7 @@
 #pragma once
 
 #include "team.cuh"
-#include "tiles.cuh"
+#include "tile_vector.cuh"
 
 namespace fo {
 
@@ -29,28 +29,56 @@ struct PackedLane {
     return widen(load<T>(first + input * input_gap + i * step));
   }
 
+  // Element `skipped` comes first, and those before it last.
   template <int kCount, bool kWhole, class State>
-  FO_DEVICE void absorb_from(int from, State& state) const {
+  FO_DEVICE void absorb_from(int from, State& state, int skipped = 0) const {
     PlainBatch<Op::kInputs, kCount> batch;
     FO_UNROLL for (int i = 0; i < kCount; ++i) {
+      const int place = from + i + skipped;
       FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
         batch.values[input][i] = filler<float, Op::kFiller>();
-        if (kWhole || from + i < count) batch.values[input][i] = get(input, from + i);
+        if (kWhole || from + i < count) {
+          batch.values[input][i] = get(input, skipped > 0 && place == count ? 0 : place);
+        }
       }
     }
     state.absorb(batch);
   }
 
+  // 16 neighbours of 16 bits, two at a load.
+  template <class State>
+  FO_DEVICE void absorb_pairs(int from, State& state) const {
+    VectorTile<Op, T, 2> tile;
+    FO_UNROLL for (int i = 0; i < Op::kInputs * 8; ++i) {
+      tile.items[i / 8][i % 8 / 4].words.item[i % 4] =
+          load<uint32_t>(first + i / 8 * input_gap + from * 2 + i % 8 * 4);
+    }
+    state.absorb(TileBatch<decltype(tile), 1>{tile, 0});
+  }
+
+  template <class State>
+  FO_DEVICE void absorb_last(int from, State& state, int skipped = 0) const {
+    if (from + 8 <= count) absorb_from<8, true>(from, state, skipped), from += 8;
+    if (from + 4 < count) {
+      absorb_from<7, false>(from, state, skipped);
+    } else if (from < count) {
+      absorb_from<4, false>(from, state, skipped);
+    }
+  }
+
   template <class State>
   FO_DEVICE void add_to(State& state) const {
     int from = 0;
-    FO_NO_UNROLL for (; from + 16 <= count; from += 16) absorb_from<16, true>(from, state);
-    if (from + 8 <= count) absorb_from<8, true>(from, state), from += 8;
-    if (from + 4 < count) {
-      absorb_from<7, false>(from, state);
-    } else if (from < count) {
-      absorb_from<4, false>(from, state);
+    if constexpr (sizeof(T) == 2) {
+      // Only a row of odd length starts within a word, so its last batch has room for that element.
+      if (step == sizeof(T) && count >= 16) {
+        const int skipped = unsigned(first - shared_memory()) / 2 % 2;
+        FO_NO_UNROLL for (; from + 16 <= count; from += 16) absorb_pairs(from + skipped, state);
+        return absorb_last(from, state, skipped);
+      }
     }
+    FO_NO_UNROLL for (; from + 16 <= count; from += 16) absorb_from<16, true>(from, state);
+    absorb_last(from, state);
   }
 
   // In place, over input 0. Each batch is read before any of it is written, so the reads overlap.

@@ -106,8 +106,11 @@ struct alignas(2 * sizeof(Real)) MaxRest {
   template <class Batch>
   FO_DEVICE void absorb(const Batch& batch) {
     Real others[Batch::kCount - 1];
-    merge({batch.largest(others), 0});
-    rest += sum_against(others, max);
+    const Real best = batch.largest(others);
+    const Real top = fmax(max, best);
+    const Real beaten = exponential(smaller_or_nan(max, best) - finite(top));
+    if (best > max) rest *= beaten;
+    *this = {top, rest + (beaten + sum_against(others, top))};
   }
 
   FO_DEVICE void merge(const MaxRest& other) {

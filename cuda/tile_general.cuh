@@ -14,6 +14,7 @@ struct GeneralTile {
   static constexpr int kDepth = FO_GENERAL_DEPTH(kWide);
   static constexpr int kSize = kWidth * kDepth;
   static constexpr uint32_t kAll = (1U << kSize) - 1;
+  using Word = Pack<Real, 1>;
   using Values = Real[kDepth][kWidth];
 
   Values items[Op::kInputs];
@@ -26,7 +27,14 @@ struct GeneralTile {
 
   FO_DEVICE void read(const Params<Real>& p, const Cursor& cursor, int operand, int first,
                       Values& values) const {
-    read_values(p.operand[operand], pack_address(p, cursor, operand, first), present, values);
+    const char* from = pack_address(p, cursor, operand, first);
+    // A whole tile of fp32 is worth a second copy of the code, with no test for each element.
+    if (!kWide && present == kAll && p.operand[operand].dtype == FO_F32) {
+      read_elements<float, kDepth, kWidth>(p.operand[operand], from, kAll,
+                                           [&](int k, int v, float item) { values[k][v] = item; });
+    } else {
+      read_values(p.operand[operand], from, present, values);
+    }
   }
 
   FO_DEVICE void find_present(const Cursor& cursor, int first) {
@@ -86,6 +94,10 @@ struct GeneralTile {
   }
 
   FO_DEVICE Real get(int input, int k, int v) const { return items[input][k][v]; }
+
+  FO_DEVICE Word word(int k, int v) const { return {{{items[0][k][v]}}}; }
+
+  FO_DEVICE Real scaled(Real x) const { return x; }
 
   template <class ResultAt>
   FO_DEVICE void write(const Params<Real>& p, const Cursor& cursor, int first,

@@ -12,6 +12,7 @@ struct ScalarTile {
   static constexpr fo_access kAccess = FO_SCALAR;
   static constexpr int kWidth = kWidth_;
   static constexpr int kDepth = kDepth_;
+  using Word = std::conditional_t<sizeof(T) == 2 && kWidth % 2 == 0, Pack<T, 2>, Pack<float, 1>>;
 
   T items[Op::kInputs][kDepth][kWidth];
 
@@ -54,6 +55,16 @@ struct ScalarTile {
   FO_DEVICE void refresh(const Params<float>&, const Cursor&, int) {}
 
   FO_DEVICE float get(int input, int k, int v) const { return widen(items[input][k][v]); }
+
+  FO_DEVICE auto word(int k, int i) const {
+    if constexpr (Word::kPaired) {
+      return Word{{{uint32_t(items[0][k][2 * i + 1]) << 16 | uint32_t(items[0][k][2 * i])}}};
+    } else {
+      return Word{{{get(0, k, i)}}};
+    }
+  }
+
+  FO_DEVICE float scaled(float x) const { return x; }
 
   template <class ResultAt>
   FO_DEVICE void write(const Params<float>& p, const Cursor& cursor, int first,

@@ -12,6 +12,7 @@ struct VectorTile {
   static constexpr int kWidth = FO_VECTOR_BYTES / sizeof(T);
   static constexpr int kDepth = kDepth_;
   using Packed = Pack<T, kWidth>;
+  using Word = Pack<T, 4 / sizeof(T)>;
 
   Packed items[Op::kInputs][kDepth];
 
@@ -29,7 +30,9 @@ struct VectorTile {
 
   FO_DEVICE float get(int input, int k, int v) const { return items[input][k][v]; }
 
-  FO_DEVICE float value_of(const Packed& pack, int v) const { return pack[v]; }
+  FO_DEVICE Word word(int k, int i) const { return {{{items[0][k].words.item[i]}}}; }
+
+  FO_DEVICE float scaled(float x) const { return x; }
 
   // Widened copies kept from the first pass would take twice the registers.
   FO_DEVICE void forget_widened() {
@@ -112,8 +115,6 @@ struct ScaledTile : VectorTile<Op, T> {
   FO_DEVICE float scaled(float x) const { return Op::kInputs == 1 ? rounded_product(x, scale) : x; }
 
   FO_DEVICE float get(int input, int k, int v) const { return scaled(Base::get(input, k, v)); }
-
-  FO_DEVICE float value_of(const Packed& pack, int v) const { return scaled(pack[v]); }
 
   template <class ResultAt>
   FO_DEVICE void write(const Params<float>& p, const Cursor& cursor, int first,

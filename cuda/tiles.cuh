@@ -3,6 +3,8 @@
 // Each kind (tile_*.cuh) has load(p, cursor, first_pack), get(input, k, v), and write(p, cursor,
 // first_pack, f), which stores f(k, v) for the elements that exist. `items` is all that must
 // survive between two passes: refresh(p, cursor, first_pack) completes a tile from it.
+// Elements are compared a Word at a time, which for 16 bits is two: word(k, i) is input 0's, as it
+// lies in memory, and scaled(x) takes one of its elements to what get() gives.
 #pragma once
 
 #include "fold.cuh"
@@ -34,28 +36,33 @@ struct TileBatch {
     return tile.get(input, i / kEach, slice + i % kEach);
   }
 
-  // Vectors are compared as they lie, which takes half the instructions for 16 bits.
   FO_DEVICE auto largest() const {
-    if constexpr (Tile::kAccess <= FO_SCALED) {
-      const auto best = fold<Tile::kDepth>(Larger(), [&](int k) { return tile.items[0][k]; });
-      return fold<kEach>(Larger(), [&](int v) { return tile.value_of(best, slice + v); });
-    } else {
-      return fold<kCount>(Larger(), [&](int i) { return get(0, i); });
-    }
+    const Word best = fold<kWords>(Larger(), [&](int i) { return word(i); });
+    return fold<kInWord>(Larger(), [&](int v) { return value_of(best, v); });
   }
 
   template <class Real>
   FO_DEVICE Real largest(Real (&others)[kCount - 1]) const {
-    if constexpr (Tile::kAccess <= FO_SCALED) {
-      typename Tile::Packed beaten[Tile::kDepth - 1];
-      const auto best = knock_out<Tile::kDepth>(beaten, [&](int k) { return tile.items[0][k]; });
-      FO_UNROLL for (int i = 0; i < kCount - kEach; ++i) {
-        others[kEach - 1 + i] = tile.value_of(beaten[i / kEach], slice + i % kEach);
-      }
-      return knock_out<kEach>(others, [&](int v) { return tile.value_of(best, slice + v); });
-    } else {
-      return knock_out<kCount>(others, [&](int i) { return get(0, i); });
+    Word beaten[kWords - 1];
+    const Word best = knock_out<kWords>(beaten, [&](int i) { return word(i); });
+    FO_UNROLL for (int i = 0; i < kCount - kInWord; ++i) {
+      others[kInWord - 1 + i] = value_of(beaten[i / kInWord], i % kInWord);
     }
+    return knock_out<kInWord>(others, [&](int v) { return value_of(best, v); });
+  }
+
+ private:
+  using Word = typename Tile::Word;
+  static constexpr int kWordWidth = Word::kPaired ? 2 : 1;
+  static constexpr int kInWord = kEach < kWordWidth ? kEach : kWordWidth;  // of this slice
+  static constexpr int kWords = kCount / kInWord;
+
+  FO_DEVICE Word word(int i) const {
+    return tile.word(i * kInWord / kEach, (slice + i * kInWord % kEach) / kWordWidth);
+  }
+
+  FO_DEVICE auto value_of(const Word& word, int v) const {
+    return tile.scaled(word[slice % kWordWidth + v]);
   }
 };
 

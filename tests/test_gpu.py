@@ -63,17 +63,17 @@ def test_each_launch_waits_for_the_one_before():
     assert all(torch.equal(chain(), expected) for _ in range(5))
 
 
-def test_across_ranks_is_one_kernel():
-    inputs = [
-        torch.randn(s, device="cuda")
-        for s in [(4, 10, 32), (3, 1001, 77), (500, 9, 9), (300_000, 2, 16)]
-    ]
+@pytest.mark.parametrize(
+    ("shape", "launches"),
+    [((4, 10, 32), 1), ((3, 1001, 77), 1), ((500, 9, 9), 1), ((300_000, 2, 16), 2)],
+)
+def test_across_ranks_is_one_kernel_unless_a_grid_shares_a_slice(shape, launches):
+    x = torch.randn(shape, device="cuda")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for x in inputs:
-            fusedops.logsumexp(x, 0)
+        fusedops.logsumexp(x, 0)
         torch.cuda.synchronize()
     kernels = [each.name for each in profiler.events() if each.device_type.name == "CUDA"]
-    assert len(kernels) == len(inputs) and all("fo::" in each for each in kernels), kernels
+    assert len(kernels) == launches and all("fo::" in each for each in kernels), kernels
 
 
 @every_name

@@ -32,6 +32,7 @@ CASES = [
     *[case((n, 2, 1031), 0, strategy="registers", access="scalar") for n in (2, 4, 7)],
     case((6, 301), 0, strategy="registers", access="scalar"),
     *[case((301, length), 1, strategy="packed", lanes=1) for length in (2, 3, 5, 6, 8, 9, 11)],
+    *[case((70, length), 1, strategy="packed", lanes=1) for length in (17, 32, 47)],
     case((77, 61), 1, strategy="packed", lanes=2),
     case((19, 197), 1, strategy="packed", lanes=8, groups=8),
     case((41, 13, 3), 1, strategy="packed"),

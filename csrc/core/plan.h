@@ -48,7 +48,7 @@ typedef enum { FO_STRIDED, FO_CONTIGUOUS, FO_REPEATED } fo_pack_form;
 #define FO_GENERAL_DEPTH(wide) ((wide) ? 2 : 4)
 #define FO_REGISTER_AXIS 8
 #define FO_LONG_REGISTER_AXIS 16  // for one input, unless vectors are held for a second pass
-#define FO_REGISTER_DEPTH(length) ((length) <= 2 ? 2 : ((length) + 3) / 4 * 4)
+#define FO_REGISTER_DEPTH(length) ((length) <= 2 ? 2 : ((length) + 1) / 2 * 2)
 #define FO_FEW_DIMS 6
 #define FO_MANY_DIMS 40
 #define FO_MAX_THREADS 256
