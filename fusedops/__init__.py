@@ -3,11 +3,12 @@
 import importlib
 from types import ModuleType
 
-from ._merge import merge_attention
-from ._slices import log_softmax, logsumexp, softmax
-from ._switch import disable, enable, enabled
-from ._token_options import TokenStats
-from ._tokens import cross_entropy, linear_cross_entropy, linear_token_logprobs, token_logprobs
+from . import _old_names  # noqa: F401
+from ._api.merge import merge_attention
+from ._api.slices import log_softmax, logsumexp, softmax
+from ._api.tokens import cross_entropy, linear_cross_entropy, linear_token_logprobs, token_logprobs
+from ._integrations.switch import disable, enable, enabled
+from ._spec.tokens import TokenStats
 
 __version__ = "0.1.0"
 __all__ = [

@@ -12,11 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _arguments, _token_options
-from ._chunks import workspace_limit
-from ._merge_arguments import Parts
-from ._token_options import Tokens, TokenStats
-from ._torch import across_ranks, linear, tensors, tokens
+from ._spec import arguments as _arguments
+from ._spec import tokens as _token_options
+from ._spec.chunks import workspace_limit
+from ._spec.merge import Parts
+from ._spec.tokens import Tokens, TokenStats
+from ._torch.base import tensors
+from ._torch.ops.linear import front_end as linear
+from ._torch.ops.tokens import front_end as tokens
+from ._torch.sharded import across_ranks
 
 __all__ = [
     "cross_entropy",

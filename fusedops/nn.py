@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _slices, _token_options, _tokens
+from ._api import slices as _slices
+from ._api import tokens as _tokens
+from ._spec import tokens as _token_options
 
 __all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LogSoftmax", "LogSumExp", "Softmax"]
 

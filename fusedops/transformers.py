@@ -4,12 +4,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._chunks import workspace_limit
-
 # Pickles of patched models and of their outputs find these two imports' names in this module.
-from ._torch.causal_output import _output  # noqa: F401
-from ._torch.causal_patch import _CausalPatch, _divert, _Loss  # noqa: F401
-from ._torch.private import uncompiled
+from ._integrations.huggingface.output import _output  # noqa: F401
+from ._integrations.huggingface.patch import Patch, _CausalPatch, _divert, _Loss  # noqa: F401
+from ._spec.chunks import workspace_limit
+from ._torch.base.private import uncompiled
 
 __all__ = ["patch", "unpatch"]
 

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _C
-from .._token_options import Tokens
-from . import logsumexp, private, softmax, token_operators
+from fusedops import _C
+from fusedops._spec.tokens import Tokens
+
+from .base import private
+from .ops.slices import logsumexp, softmax
+from .ops.tokens import operators as token_operators
 
 
 class FusedLogsumexp(torch.autograd.Function):

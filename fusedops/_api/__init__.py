@@ -1,0 +1,1 @@
+"""The public signatures, which choose a front end."""

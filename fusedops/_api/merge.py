@@ -1,0 +1,50 @@
+"""The public merge_attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from fusedops import _C
+from fusedops._spec.frameworks import fx_tracer, is_eager_torch, is_tensor
+from fusedops._spec.merge import Parts
+
+from . import fx as _fx
+
+Array = TypeVar("Array")
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (tuple, list)) else (value,)
+
+
+@_fx.public
+def merge_attention(
+    outputs: Array | Sequence[Array],
+    lses: Array | Sequence[Array],
+    *,
+    dim: int = 0,
+    base: float = math.e,
+    out: tuple[Array, Array] | None = None,
+) -> tuple[Array, Array]:
+    """Combines attention over separate key ranges into attention over all of them.
+
+    A part is an output (..., D) with its log-sum-exp (...), to the given `base`. Parts come stacked
+    along `dim`, or as two lists. An LSE of -inf or +inf marks an empty part, whose output is never
+    used. Returns (output, lse). `out` may be one of the parts, to accumulate in place.
+    """
+    result: Any = None
+    if out is None and is_eager_torch():
+        result = _C.try_merge_attention(outputs, lses, dim, base)
+    if result is None:
+        if tracer := fx_tracer(*_items(outputs), *_items(lses), *_items(out), dim, base):
+            return _fx.record(tracer, merge_attention, locals())  # type: ignore[no-any-return]
+        parts = Parts(outputs, lses, dim, base, out)
+        if is_tensor(outputs if parts.stacked else outputs[0]):  # type: ignore[index]
+            import fusedops._torch.ops.merge.front_end as front_end
+
+            result = front_end.merge_attention(parts, out)
+        else:
+            from fusedops._arrays import merge as _array_merge
+
+            result = _array_merge.merge_attention(parts, out)
+    return result  # type: ignore[no-any-return]

@@ -1,0 +1,132 @@
+"""The public logsumexp, softmax and log_softmax: each finds the front end for its arrays."""
+
+from types import ModuleType
+from typing import Any, TypeVar
+
+from fusedops import _C
+from fusedops._spec.frameworks import fx_tracer, is_eager_torch, is_tensor
+
+from . import fx as _fx
+
+Array = TypeVar("Array")
+
+
+class _Required:
+    """The default of an argument that has a second spelling."""
+
+    def __repr__(self) -> str:
+        return "<required>"
+
+
+_REQUIRED: Any = _Required()
+
+
+def _chosen_dim(dim: Any, axis: Any) -> Any:
+    if dim is _REQUIRED and axis is _REQUIRED:
+        raise TypeError("dim is missing: expected the dim to reduce over")
+    if dim is not _REQUIRED and axis is not _REQUIRED:
+        raise TypeError("dim and axis are both given: expected one of them")
+    return axis if dim is _REQUIRED else dim
+
+
+def _front_end(input: object) -> ModuleType:
+    if is_tensor(input):
+        import fusedops._torch.ops.slices.front_end as slices
+
+        return slices
+    from fusedops._arrays import slices as _array_slices
+
+    return _array_slices
+
+
+@_fx.public
+def logsumexp(
+    input: Array,
+    dim: int | tuple[int, ...] | list[int] = _REQUIRED,
+    keepdim: bool = False,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    axis: int | tuple[int, ...] | list[int] = _REQUIRED,
+    keepdims: bool | None = None,
+) -> Array:
+    """log(sum(exp(input * scale + bias))) over `dim`, on the entries where `mask` is true.
+
+    `scale` is a number or an array. The arrays broadcast against each other, and `dim` counts in
+    the broadcast shape. `dtype` is the result's. `axis` and `keepdims` are other spellings of
+    `dim` and `keepdim`. A slice with no entries gives -inf and a zero gradient.
+    """
+    dims, kept = dim, keepdim
+    if dim is _REQUIRED or axis is not _REQUIRED:
+        dims = _chosen_dim(dim, axis)
+    if keepdims is not None:
+        if keepdim is not False and not fx_tracer(keepdim, keepdims):
+            raise TypeError("keepdim and keepdims are both given: expected one of them")
+        kept = keepdims
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and is_eager_torch():
+        result = _C.try_logsumexp(input, dims, kept)
+    if result is None:
+        if tracer := fx_tracer(input, dims, kept, scale, bias, mask, dtype, out):
+            return _fx.record(tracer, logsumexp, locals())  # type: ignore[no-any-return]
+        result = _front_end(input).logsumexp(input, dims, kept, scale, bias, mask, dtype, out)
+    return result
+
+
+def _softmax(input: Any, dim: Any, axis: Any, log: bool, *options: Any) -> Any:
+    return _front_end(input).softmax(input, _chosen_dim(dim, axis), log, *options)
+
+
+@_fx.public
+def softmax(
+    input: Array,
+    dim: int = _REQUIRED,
+    dtype: Any = None,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    out: Any = None,
+    axis: int = _REQUIRED,
+) -> Array:
+    """The softmax of input * scale + bias along `dim`, on the entries where `mask` is true.
+
+    The options are those of `logsumexp`. A masked-out entry gives 0. `out` may be `input`.
+    """
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and axis is _REQUIRED and is_eager_torch():
+        result = _C.try_softmax(input, dim, False)
+    if result is None:
+        if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
+            return _fx.record(tracer, softmax, locals())  # type: ignore[no-any-return]
+        result = _softmax(input, dim, axis, False, scale, bias, mask, dtype, out)
+    return result
+
+
+@_fx.public
+def log_softmax(
+    input: Array,
+    dim: int = _REQUIRED,
+    dtype: Any = None,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    mask: Any = None,
+    out: Any = None,
+    axis: int = _REQUIRED,
+) -> Array:
+    """The log of `softmax`, exact for large inputs too. A masked-out entry gives -inf."""
+    result: Array | None = None
+    plain = scale is None and bias is None and mask is None and dtype is None and out is None
+    if plain and axis is _REQUIRED and is_eager_torch():
+        result = _C.try_softmax(input, dim, True)
+    if result is None:
+        if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
+            return _fx.record(tracer, log_softmax, locals())  # type: ignore[no-any-return]
+        result = _softmax(input, dim, axis, True, scale, bias, mask, dtype, out)
+    return result

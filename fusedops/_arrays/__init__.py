@@ -1,0 +1,1 @@
+"""The front ends for NumPy, CuPy and other DLPack producers."""

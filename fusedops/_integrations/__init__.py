@@ -1,0 +1,1 @@
+"""What puts the operators into other libraries' code."""

@@ -1,0 +1,1 @@
+"""The patch of a causal language model."""

@@ -1,0 +1,47 @@
+"""The switch that routes PyTorch's own calls here."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_lock = threading.RLock()
+# A child gets the switch whole, and a lock that is free.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_open_calls = 0  # of enable()
+
+
+def enable() -> None:
+    """Runs PyTorch's logsumexp, softmax, log_softmax and cross_entropy on fusedops' kernels.
+
+    It holds for the whole process, until as many calls to `disable` have been made.
+    """
+    global _open_calls
+    from . import aten
+
+    with _lock:
+        aten.turn_on()
+        _open_calls += 1
+
+
+def disable() -> None:
+    """Undoes one `enable`. With none left to undo, it does nothing."""
+    global _open_calls
+    with _lock:
+        if _open_calls == 1:
+            from . import aten
+
+            aten.turn_off()
+        _open_calls = max(_open_calls - 1, 0)
+
+
+@contextmanager
+def enabled() -> Iterator[None]:
+    """`enable` for the length of a block, or of a decorated function."""
+    enable()
+    try:
+        yield
+    finally:
+        disable()

@@ -1,0 +1,1 @@
+"""Each family's arguments, result shapes and dtypes. No framework is imported here."""

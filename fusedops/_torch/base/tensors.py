@@ -1,0 +1,140 @@
+"""Checks and questions about tensor arguments that every operator has."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops._spec.arguments import type_name
+from fusedops._spec.frameworks import is_number
+
+from .hooks import KERNEL_DTYPES
+
+# Packed, quantized and raw dtypes, which PyTorch can't convert.
+_OPAQUE = {
+    dtype
+    for dtype in vars(torch).values()
+    if type(dtype) is torch.dtype and re.match(r"torch\.(float4|bits|q|u?int[1-7]$)", str(dtype))
+}
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} is of type {type_name(value)}: expected a tensor, like {first_name}"
+        )
+    if value is not first and value.device != first.device:
+        raise RuntimeError(
+            f"{name} is on {value.device}: expected {first.device}, the device of {first_name}"
+        )
+    if value.layout != torch.strided or value.is_nested:
+        given = "nested" if value.is_nested else value.layout
+        raise NotImplementedError(f"{name} has layout {given}: expected torch.strided")
+    if value.dtype in _OPAQUE:
+        raise NotImplementedError(f"{name} has dtype {value.dtype}: expected one of plain numbers")
+
+
+def check_dtype(dtype: Any) -> None:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype is of type {type_name(dtype)}: expected a torch.dtype")
+    if dtype is not None and dtype in _OPAQUE:
+        raise NotImplementedError(f"dtype is {dtype}: expected one of plain numbers")
+
+
+def dtype_of_out(out: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None and out.dtype != dtype:
+        raise RuntimeError(f"out has dtype {out.dtype}: expected {dtype}, as dtype says")
+    return out.dtype
+
+
+def beside(name: str, operand: Any, input: Tensor) -> Tensor:
+    """As in PyTorch's arithmetic, a 0-d tensor on the CPU goes with any device."""
+    if isinstance(operand, Tensor) and operand.ndim == 0 and operand.is_cpu and not input.is_cpu:
+        if operand.requires_grad or torch.compiler.is_compiling():
+            return operand.to(input.device, non_blocking=True)
+        return input.new_full((), operand.item(), dtype=operand.dtype)
+    check_tensor(name, operand, "input", input)
+    return operand  # type: ignore[no-any-return]
+
+
+def _is_real_array_scalar(value: Any) -> bool:
+    """NumPy's that are no `numbers.Real`: bools, ml_dtypes' floats and 0-d arrays."""
+    if not hasattr(value, "__array_interface__"):
+        return False
+    return getattr(value, "shape", None) == () and is_number(value.item())
+
+
+def from_scalar(name: str, value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A 0-d tensor in the arithmetic's dtype. It is filled, as a copy from the host would wait."""
+    if torch.compiler.is_dynamo_compiling() and type_name(value) == "ndarray" and value.ndim == 0:
+        # The compiler holds a NumPy scalar as an array, whose value it can't read.
+        return beside(name, torch.as_tensor(value).to(dtype), like)
+    if not (is_number(value) or _is_real_array_scalar(value)):
+        raise TypeError(f"{name} is of type {type_name(value)}: expected a number or a tensor")
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):  # float() would fix a dynamic size
+        return like.new_full((), torch.sym_float(value), dtype=dtype)
+    number = float(value)
+    is_huge = _LARGEST_FLOAT32 < abs(number) < math.inf
+    return like.new_full((), number, dtype=torch.float64 if is_huge else dtype)
+
+
+def is_dtensor(*values: Any) -> bool:
+    """Whether any is, without importing torch.distributed.tensor."""
+    for each in values:
+        is_other = each is not None and type(each) is not Tensor
+        if is_other and isinstance(each, Tensor) and hasattr(each, "device_mesh"):
+            return True
+    return False
+
+
+def on_dtensors() -> Any:
+    """Imported late, as torch.distributed.tensor takes a second to load."""
+    import fusedops._torch.sharded.dtensors as dtensors
+
+    return dtensors
+
+
+def has_kernel(tensors: Sequence[Tensor]) -> bool:
+    first = tensors[0]
+    if not (first.is_cuda or first.is_cpu or first.is_meta):
+        return False
+    if len(tensors) == 1:
+        return first.dtype in KERNEL_DTYPES
+    return all([tensor.dtype in KERNEL_DTYPES for tensor in tensors])
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+
+
+def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """PyTorch has no rule for float8. Here it gives way to any wider dtype."""
+    if first.itemsize > 1 and second.itemsize > 1:
+        return torch.promote_types(first, second)
+    if first.itemsize == second.itemsize:
+        return first if first == second else torch.float32
+    return first if first.itemsize > 1 else second
+
+
+def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """PyTorch's rule, under which 0-d tensors count only when all are. None for integers."""
+    if len(tensors) == 1 and tensors[0].is_floating_point():
+        return tensors[0].dtype
+    inexact = [each for each in tensors if each.is_floating_point() or each.is_complex()]
+    if not inexact:
+        return None
+    deciding = [each for each in inexact if each.ndim > 0 or each.is_complex()] or inexact
+    dtype = deciding[0].dtype
+    for each in deciding[1:]:
+        dtype = _promoted(dtype, each.dtype)
+    return dtype
+
+
+def autocast_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:
+    if dtype.itemsize == 2 and like.is_cuda and torch.is_autocast_enabled():
+        return torch.float32
+    return dtype

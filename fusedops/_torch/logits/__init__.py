@@ -1,0 +1,1 @@
+"""What the tokens and linear families share."""

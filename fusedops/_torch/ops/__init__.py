@@ -1,0 +1,1 @@
+"""The operators on local tensors, by family. No family imports another."""

@@ -1,0 +1,1 @@
+"""linear_cross_entropy and linear_token_logprobs."""

@@ -1,0 +1,1 @@
+"""logsumexp, softmax and log_softmax."""

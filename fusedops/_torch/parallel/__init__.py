@@ -1,0 +1,1 @@
+"""What local operators exchange with other ranks."""

@@ -1,0 +1,1 @@
+"""Calls on DTensors and across ranks, made of the local operators."""

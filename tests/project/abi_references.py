@@ -1,0 +1,107 @@
+"""For scripts/check-abi: no entry of the build in a folder gains or loses references.
+
+It needs nothing but Python, so it makes DLPack's capsules itself.
+"""
+
+import ctypes
+import gc
+import math
+import sys
+from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_void_p
+
+sys.path.insert(0, sys.argv[1])
+from fusedops import _C
+from fusedops._spec import tokens as _token_options
+
+CALLS = 200
+INT, FLOAT = 0, 2  # DLPack's codes
+memory = []
+
+
+class ManagedTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int32 * 2),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", c_void_p),
+        ("strides_offset_owner_and_deleter", c_void_p * 4),
+    )
+
+
+def zeros(*shape, code=FLOAT, bits=32):
+    data, sizes = (c_int32 * math.prod(shape))(), (c_int64 * len(shape))(*shape)
+    at = ctypes.addressof
+    tensor = ManagedTensor(at(data), (1, 0), len(shape), code, bits, 1, at(sizes))
+    name = ctypes.create_string_buffer(b"dltensor")
+    memory.extend([data, sizes, tensor, name])
+    ctypes.pythonapi.PyCapsule_New.restype = ctypes.py_object
+    return ctypes.pythonapi.PyCapsule_New(ctypes.byref(tensor), name, None)
+
+
+x, like_x, row, other_row = zeros(2, 3), zeros(2, 3), zeros(2), zeros(2)
+target, halves = zeros(2, code=INT), zeros(2, bits=16)
+host, scores, parts = (None, None), (x, None, 1.0, None, None, [1]), (-1, math.e, (x,), (row,))
+loss = (None, None, 1.0, 0.0, _token_options.EACH_LOSS, -100, 0.0, 0.0, _token_options.FORWARD)
+# No type is a tensor's, nothing intercepts, and forward mode is off: see csrc/python/pytorch.c.
+hooks = (bytes, bytes, (), {"level": -1}, *[len] * 12, "level", "", "")
+
+CASES = [  # an entry, its arguments and its result
+    ("logsumexp", (*host, *scores, None, row), None),
+    ("logsumexp_backward", (*host, *scores, None, row, None, 1.0, like_x), None),
+    ("softmax", (*host, *scores, False, like_x), None),
+    ("softmax_backward", (*host, x, None, [1], True, x, None, 1.0, like_x), None),
+    ("merge_attention", (*host, *parts, like_x, other_row), None),
+    ("merge_attention_backward", (*host, *parts, x, row, (like_x,), (other_row,)), None),
+    ("tokens", (*host, x, 1, target, *loss, 0, 3, row, *[None] * 6), None),
+    ("check_indices", (target, 3, None), None),
+    ("bind_torch", (hooks,), None),
+    ("is_direct", (), True),
+    ("is_direct", (x,), False),
+    ("try_logsumexp", (x, 0, False), None),
+    ("try_logsumexp_backward", (x, x, 0), None),
+    ("try_softmax", (x, 0, False), None),
+    ("try_softmax_backward", (x, x, 0, False), None),
+    ("try_merge_attention", (x, [x], 0, 2.0), None),
+    ("try_merge_attention", ([x], [x], 0, 2.0), None),
+    ("try_cross_entropy", (x, target, -100, 0, False), None),
+    ("try_cross_entropy_backward", (x, target, -100, 0, x, x, None, x), False),
+    ("label_as_bfloat16", (halves,), None),
+    ("label_as_uint16", (halves,), None),
+    ("override", (), None),
+    ("describe", (x,), ((2, 3), "float32", (ctypes.addressof(memory[0]), 24), False)),
+    ("instruction_sets", (), _C.instruction_sets()),
+    ("last_plan", (), _C.last_plan()),
+]
+NEED_A_GPU = {"product", "rescale"}  # they return as `tokens` does
+WATCHED = {"None": None, "True": True, "False": False, "an array": x}
+
+
+def gains(entry, arguments):
+    before = [sys.getrefcount(each) for each in WATCHED.values()]
+    for _ in range(CALLS):
+        entry(*arguments)
+    after = [sys.getrefcount(each) for each in WATCHED.values()]
+    return {name: b - a for name, a, b in zip(WATCHED, before, after, strict=True) if a != b}
+
+
+def main():
+    entries = {name for name, value in vars(_C).items() if type(value) is type(len)}
+    untested = entries - NEED_A_GPU - {name for name, _, _ in CASES}
+    assert not untested, f"add a case for {untested}"
+    gc.disable()
+    memory.append([None, True, False] * CALLS * len(CASES) * 2)  # so that a loss is not fatal
+    failures = []
+    for name, arguments, result in CASES:
+        assert getattr(_C, name)(*arguments) == result, name
+        if changed := gains(getattr(_C, name), arguments):
+            failures.append(f"{CALLS} calls of {name} changed reference counts by {changed}")
+    print(*failures or [f"{sys.argv[1]} runs on Python {sys.version.split()[0]}"], sep="\n")
+    sys.stdout.flush()
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
