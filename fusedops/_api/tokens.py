@@ -17,9 +17,10 @@ Array = TypeVar("Array")
 
 def _front_end(input: object, linear: bool) -> ModuleType:
     if not is_tensor(input):
-        from fusedops._arrays import tokens as _array_tokens
+        from fusedops._arrays import linear as array_linear
+        from fusedops._arrays import tokens as array_tokens
 
-        return _array_tokens
+        return array_linear if linear else array_tokens
     import fusedops._torch as front_ends  # absolute: it runs on every such call
 
     return front_ends.linear if linear else front_ends.tokens

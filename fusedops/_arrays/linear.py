@@ -4,16 +4,13 @@ import math
 from typing import Any
 
 from fusedops import _C
-from fusedops._spec.arguments import Shape
+from fusedops._spec import token_shapes as _token_shapes
 from fusedops._spec.chunks import Chunks, aligned_part, padded
+from fusedops._spec.tokens import PARTIAL, PARTIAL_FIELDS, Tokens, index_name
 
 from .dlpack import Call
 from .libraries import is_bfloat16
-
-
-def without_unit_dims(shape: Shape) -> Shape:
-    """A shape that an array can always take without a copy."""
-    return (0,) if 0 in shape else tuple(size for size in shape if size != 1)
+from .tokens import TokenCall, arrays_of, first_out, with_scalar_as_number, without_unit_dims
 
 
 def _flattened(states: Any) -> Any:
@@ -90,3 +87,66 @@ class Head:
                 None if each is None else call.view_own("", each).capsule for each in arrays
             ]
             _C.product(None, call.stream, *given, False, False)  # type: ignore[call-arg]
+
+
+def _checked_head(call: Call, input: Any, linear_weight: Any, bias: Any) -> tuple[Any, Any, Any]:
+    def taken(name: str, array: Any) -> Any:
+        array = call.as_floats(name, call.adopted(name, array))
+        if call.on_cuda:
+            call.view(name, array)  # holds it
+        return array
+
+    input, linear_weight = taken("input", input), taken("linear_weight", linear_weight)
+    bias = None if bias is None else taken("linear_bias", bias)
+    _token_shapes.check_head(input.shape, linear_weight.shape, None if bias is None else bias.shape)
+    for name, array in (("linear_weight", linear_weight), ("linear_bias", bias)):
+        if array is not None and array.dtype != input.dtype:
+            raise RuntimeError(f"{name} has dtype {array.dtype}: expected {input.dtype}, as input")
+    return input, linear_weight, bias
+
+
+def from_head(
+    input: Any,
+    linear_weight: Any,
+    bias: Any,
+    limit: int,
+    tokens: Tokens,
+    dtype: Any,
+    check_targets: bool,
+    skip_ignored: bool,
+    out: Any,
+) -> Any:
+    with Call("input", input, first_out(out)) as call:
+        library = call.use_library_of(first_out(out))
+        input, linear_weight, bias = _checked_head(call, input, linear_weight, bias)
+        tokens = with_scalar_as_number(tokens)
+        named = zip((index_name(tokens.form), "weight", "scale"), tokens[:3], strict=True)
+        arrays = [None if each is None else call.adopted(name, each) for name, each in named]
+        tokens = Tokens._make([*arrays, *tokens[3:]])
+        shape = input.shape[:-1]
+        checked = TokenCall(call, tokens, shape, len(linear_weight))
+        if check_targets:
+            checked.check_targets()
+        input_dtype = input.dtype.name
+        wanted = input_dtype if dtype is None else call.dtype_name(dtype)
+        results = checked.results(input_dtype, wanted, dtype is not None, out)
+
+        count = math.prod(shape)
+        index, weight, scale = checked.tokens[:3]
+        index = index.reshape(count, *index.shape[len(shape) :])
+        rows = library.flatnonzero(index != tokens.ignore_index) if skip_ignored else None
+        counted = count if rows is None else len(rows)
+        head = Head(call, library, input, linear_weight, bias, counted, limit)
+        stats_dtype = checked.stats_dtype(input_dtype, results[0].dtype)
+        partial = call.empty((PARTIAL_FIELDS + checked.picks, count), stats_dtype)
+        for chunk in head.chunks:
+            taken = chunk if rows is None else rows[chunk]
+            logits = call.view_own("logits", head.logits(taken))
+            own = Tokens(
+                index[taken], weight, None if scale is None else scale.ravel()[taken], *tokens[3:]
+            )
+            part = call.view_own("stats", call.empty((len(partial), logits.shape[0]), stats_dtype))
+            checked.run(PARTIAL, logits, 1, own, None, None, None, part)
+            partial[:, taken] = part.array
+        checked.finish(partial, results)
+    return arrays_of(results)

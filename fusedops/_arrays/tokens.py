@@ -1,4 +1,4 @@
-"""The operators on logits and on a linear head, for arrays that are not PyTorch's."""
+"""The operators on logits, for arrays that are not PyTorch's."""
 
 import math
 from typing import Any
@@ -12,7 +12,6 @@ from fusedops._spec.tokens import (
     FORWARD,
     KERNEL_FIELDS,
     PARTIAL,
-    PARTIAL_FIELDS,
     Tokens,
     index_name,
     is_loss,
@@ -20,10 +19,14 @@ from fusedops._spec.tokens import (
 
 from .dlpack import Call, View
 from .libraries import is_scalar, library_of
-from .linear import Head, without_unit_dims
 
 
-class _TokenCall:
+def without_unit_dims(shape: Shape) -> Shape:
+    """A shape that an array can always take without a copy."""
+    return (0,) if 0 in shape else tuple(size for size in shape if size != 1)
+
+
+class TokenCall:
     """The arguments beside the logits, checked."""
 
     def __init__(self, call: Call, tokens: Tokens, shape: Shape, classes: int) -> None:
@@ -109,11 +112,11 @@ class _TokenCall:
         self.run(FINISH, merged, 0, tokens, *results)
 
 
-def _first_out(out: Any) -> Any:
+def first_out(out: Any) -> Any:
     return out[0] if isinstance(out, (tuple, list)) and out else out
 
 
-def _with_scalar_as_number(tokens: Tokens) -> Tokens:
+def with_scalar_as_number(tokens: Tokens) -> Tokens:
     """For those of NumPy's scalars that don't pass as Python's numbers."""
     if tokens.scale is None or not is_scalar(tokens.scale):
         return tokens
@@ -121,83 +124,20 @@ def _with_scalar_as_number(tokens: Tokens) -> Tokens:
     return tokens._replace(scale=None, scale_number=number)
 
 
-def _arrays_of(results: list[View]) -> list[Any]:
+def arrays_of(results: list[View]) -> list[Any]:
     return [*[each.array for each in results], None][:3]
 
 
 def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
     name = "input" if is_loss(tokens.form) else "logits"
-    with Call(name, logits, _first_out(out)) as call:
+    with Call(name, logits, first_out(out)) as call:
         view = call.floats(name, logits)
         dim = _token_shapes.class_dim(view.shape, tokens.form)
         shape = _token_shapes.without(view.shape, dim)
-        checked = _TokenCall(call, _with_scalar_as_number(tokens), shape, view.shape[dim])
+        checked = TokenCall(call, with_scalar_as_number(tokens), shape, view.shape[dim])
         if check_targets:
             checked.check_targets()
         wanted = view.dtype if dtype is None else call.dtype_name(dtype)
         results = checked.results(view.dtype, wanted, dtype is not None, out)
         checked.run(FORWARD, view, dim, checked.tokens, *results)
-    return _arrays_of(results)
-
-
-def _checked_head(call: Call, input: Any, linear_weight: Any, bias: Any) -> tuple[Any, Any, Any]:
-    def taken(name: str, array: Any) -> Any:
-        array = call.as_floats(name, call.adopted(name, array))
-        if call.on_cuda:
-            call.view(name, array)  # holds it
-        return array
-
-    input, linear_weight = taken("input", input), taken("linear_weight", linear_weight)
-    bias = None if bias is None else taken("linear_bias", bias)
-    _token_shapes.check_head(input.shape, linear_weight.shape, None if bias is None else bias.shape)
-    for name, array in (("linear_weight", linear_weight), ("linear_bias", bias)):
-        if array is not None and array.dtype != input.dtype:
-            raise RuntimeError(f"{name} has dtype {array.dtype}: expected {input.dtype}, as input")
-    return input, linear_weight, bias
-
-
-def from_head(
-    input: Any,
-    linear_weight: Any,
-    bias: Any,
-    limit: int,
-    tokens: Tokens,
-    dtype: Any,
-    check_targets: bool,
-    skip_ignored: bool,
-    out: Any,
-) -> Any:
-    with Call("input", input, _first_out(out)) as call:
-        library = call.use_library_of(_first_out(out))
-        input, linear_weight, bias = _checked_head(call, input, linear_weight, bias)
-        tokens = _with_scalar_as_number(tokens)
-        named = zip((index_name(tokens.form), "weight", "scale"), tokens[:3], strict=True)
-        arrays = [None if each is None else call.adopted(name, each) for name, each in named]
-        tokens = Tokens._make([*arrays, *tokens[3:]])
-        shape = input.shape[:-1]
-        checked = _TokenCall(call, tokens, shape, len(linear_weight))
-        if check_targets:
-            checked.check_targets()
-        input_dtype = input.dtype.name
-        wanted = input_dtype if dtype is None else call.dtype_name(dtype)
-        results = checked.results(input_dtype, wanted, dtype is not None, out)
-
-        count = math.prod(shape)
-        index, weight, scale = checked.tokens[:3]
-        index = index.reshape(count, *index.shape[len(shape) :])
-        rows = library.flatnonzero(index != tokens.ignore_index) if skip_ignored else None
-        counted = count if rows is None else len(rows)
-        head = Head(call, library, input, linear_weight, bias, counted, limit)
-        stats_dtype = checked.stats_dtype(input_dtype, results[0].dtype)
-        partial = call.empty((PARTIAL_FIELDS + checked.picks, count), stats_dtype)
-        for chunk in head.chunks:
-            taken = chunk if rows is None else rows[chunk]
-            logits = call.view_own("logits", head.logits(taken))
-            own = Tokens(
-                index[taken], weight, None if scale is None else scale.ravel()[taken], *tokens[3:]
-            )
-            part = call.view_own("stats", call.empty((len(partial), logits.shape[0]), stats_dtype))
-            checked.run(PARTIAL, logits, 1, own, None, None, None, part)
-            partial[:, taken] = part.array
-        checked.finish(partial, results)
-    return _arrays_of(results)
+    return arrays_of(results)
