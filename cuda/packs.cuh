@@ -6,6 +6,8 @@
 #include <hardware.cuh>
 #include <type_traits>
 
+#include "fold.cuh"
+
 namespace fo {
 
 enum class Half : uint16_t {};

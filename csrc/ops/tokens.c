@@ -209,8 +209,8 @@ static bool check_numbers(const fo_token_call* call, bool wide, fo_error* error)
     return softcap == 0 || softcap >= DBL_MIN ||
            fo_fail(error, FO_ERROR_VALUE, "softcap is %g: expected %g or more", softcap, DBL_MIN);
   }
-  return check_fits_fp32("softcap", softcap, 0x1p-100, 0x1p100, error) &&
-         check_fits_fp32("scale", call->scale, FLT_TRUE_MIN, FLT_MAX, error) &&
+  return check_fits_fp32("softcap", softcap, FLT_MIN, FLT_MAX, error) &&
+         check_fits_fp32("scale", call->scale, 0, FLT_MAX, error) &&
          check_fits_fp32("z_loss", call->options.z_loss, 0, FLT_MAX, error);
 }
 

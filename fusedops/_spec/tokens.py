@@ -49,7 +49,7 @@ class Tokens(NamedTuple):
 KERNEL_FIELDS = Tokens._fields.index("group")
 EQUAL_SHARDS = -1  # as vocab_start
 _FARTHEST_START = 2**62
-_LEAST_FP64, _LEAST_FP32, _MOST_FP32 = 2.0**-1022, 2.0**-149, 2.0**128 - 2.0**104
+_LEAST_FP64, _LEAST_FP32, _MOST_FP32 = 2.0**-1022, 2.0**-126, 2.0**128 - 2.0**104
 
 
 def across(
@@ -81,8 +81,8 @@ def check_range(tokens: Tokens, in_fp64: bool) -> None:
         if 0 < tokens.softcap < _LEAST_FP64:
             raise ValueError(f"softcap is {tokens.softcap:g}: expected {_LEAST_FP64:g} or more")
     elif tokens.softcap != 0 or tokens.scale_number != 1 or tokens.z_loss != 0:
-        _check_fits_fp32("softcap", tokens.softcap, 2.0**-100, 2.0**100)
-        _check_fits_fp32("scale", tokens.scale_number, _LEAST_FP32, _MOST_FP32)
+        _check_fits_fp32("softcap", tokens.softcap, _LEAST_FP32, _MOST_FP32)
+        _check_fits_fp32("scale", tokens.scale_number, 0, _MOST_FP32)
         _check_fits_fp32("z_loss", tokens.z_loss, 0, _MOST_FP32)
 
 

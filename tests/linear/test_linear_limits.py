@@ -178,7 +178,7 @@ def routes(logits, target):
     ]
 
 
-OUT_OF_RANGE = [("softcap", 1e39), ("softcap", 1e-46), ("scale", -1e39), ("scale", 1e-46)]
+OUT_OF_RANGE = [("softcap", 1e39), ("softcap", 1e-46), ("scale", -1e39)]
 OUT_OF_RANGE += [("z_loss", 1e39)]
 
 
@@ -195,6 +195,16 @@ def test_numbers_that_the_arithmetic_cannot_hold(real_device, name, value):
     for route in routes(logits.double(), target):
         assert route(**options).item() == wanted
     assert fusedops.cross_entropy(logits, target, dtype=torch.float64, **options).item() == wanted
+
+
+@pytest.mark.parametrize(
+    "options", [{"softcap": 1e35}, {"softcap": 1e-35}, {"scale": 1e-46}], ids=str
+)
+def test_extreme_numbers_that_it_can_hold(real_device, options):
+    logits, target = random((2, 3), device=real_device), targets((2,), 3, real_device)
+    wanted = pytest.approx(loss_of(logits.double(), target, **options).item(), rel=1e-5)
+    for route in routes(logits, target):
+        assert route(**options).item() == wanted
 
 
 def test_a_softcap_with_no_inverse():

@@ -57,7 +57,7 @@ def _checked_index(tokens: Tokens, logits: Shape, shape: Shape) -> Tensor:
     index: Tensor = tokens.indices
     if is_loss(tokens.form) and not shape and index.shape == (1,):
         index = index[0]  # as PyTorch allows
-    looks_soft = not shape and (index.is_floating_point() or tuple(index.shape) == logits)
+    looks_soft = len(shape) == 0 and (index.is_floating_point() or tuple(index.shape) == logits)
     _token_shapes.check_index(index.shape, shape, tokens.form, looks_soft)
     if index.dtype == torch.int64:
         return index
