@@ -29,7 +29,7 @@ def _is_current(target: Path, command: str) -> bool:
 
 
 def _compile(unit: Unit, folder: Path) -> Path:
-    target = folder / f"{unit.source.parent.name}_{unit.source.stem}.o"
+    target = folder / f"{'_'.join(unit.source.with_suffix('').parts[-4:])}.o"
     command = [*unit.flags, "-MMD", "-MF", str(target.with_suffix(".d"))]
     command += ["-c", str(unit.source), "-o", str(target)]
     if not _is_current(target, shlex.join(command)):

@@ -8,7 +8,7 @@ from .compiling import Unit, compile_all
 
 ROOT = Path(__file__).resolve().parent.parent
 # These call NVIDIA's libraries. The emulator's own .cpp files do what it needs of them.
-REPLACED = ("context.cu", "device.cu", "cublas.cu", "events.cu")
+REPLACED = {"runtime", "gemm"}
 
 
 def build_emulator() -> Path:
@@ -18,7 +18,9 @@ def build_emulator() -> Path:
     # The emulator's folder comes first, so that its hardware.cuh hides the real one.
     cxx = ["c++", "-std=c++17", *shared, f"-I{ROOT}/cuda/emulator", f"-I{ROOT}/cuda"]
     cxx += ["-fno-strict-aliasing", "-Wno-maybe-uninitialized", "-x", "c++"]
-    kernels = [path for path in sorted(ROOT.glob("cuda/*.cu")) if path.name not in REPLACED]
+    kernels = [
+        path for path in sorted(ROOT.glob("cuda/**/*.cu")) if path.parent.name not in REPLACED
+    ]
     units = [Unit(path, cxx) for path in [*kernels, *sorted(ROOT.glob("cuda/emulator/*.cpp"))]]
     units += [
         Unit(ROOT / "csrc" / name, ["cc", *shared]) for name in ("core/error.c", "cpu/convert.c")

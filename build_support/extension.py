@@ -55,7 +55,8 @@ def _c_command(architectures: list[str]) -> list[str]:
 
 def _cuda_command(nvcc: str, architectures: list[str]) -> list[str]:
     host_flags = [*WARNINGS, "-Wno-missing-field-initializers", "-fPIC", "-fvisibility=hidden"]
-    command = [nvcc, "-std=c++17", "-O3", "-Icsrc", "-Icuda", f"-Xcompiler={','.join(host_flags)}"]
+    command = [nvcc, "-std=c++17", "-O3", "-Icsrc", "-Icuda", "-Icuda/device"]
+    command += [f"-Xcompiler={','.join(host_flags)}"]
     command += toolchain.architecture_flags(architectures)
     command += ["-Xfatbin=-compress-all"]
     return command + ["-Werror=all-warnings", "-Xcompiler=-Werror"] * _warnings_are_errors()
@@ -69,7 +70,7 @@ class BuildExtension(build_ext):
         if nvcc:
             print(f"fusedops: building for CUDA architectures {', '.join(architectures)}")
             command = _cuda_command(nvcc, architectures)
-            units += [Unit(path, command) for path in sorted(Path("cuda").glob("*.cu"))[::-1]]
+            units += [Unit(path, command) for path in sorted(Path("cuda").rglob("*.cu"))[::-1]]
             libraries += [f"-L{folder}" for folder in toolchain.cuda_library_folders(nvcc)]
             # Hidden, so that this runtime and the framework's own never mix.
             libraries += ["-lcudart_static", "-Wl,--exclude-libs,ALL"]

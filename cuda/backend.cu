@@ -1,5 +1,5 @@
 // The CUDA back end's table.
-#include "launch.cuh"
+#include "runtime/launch.cuh"
 
 #ifndef __CUDA_ARCH__
 static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* launch,

@@ -2,10 +2,10 @@
 #ifndef FUSEDOPS_CORE_BACKEND_H
 #define FUSEDOPS_CORE_BACKEND_H
 
-#include "core/merge_plan.h"
-#include "core/plan.h"
 #include "core/product_job.h"
-#include "core/token_plan.h"
+#include "plan/merge.h"
+#include "plan/plan.h"
+#include "plan/tokens.h"
 
 typedef struct {
   int device;

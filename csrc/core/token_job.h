@@ -2,7 +2,7 @@
 #ifndef FUSEDOPS_CORE_TOKEN_JOB_H
 #define FUSEDOPS_CORE_TOKEN_JOB_H
 
-#include "core/job.h"
+#include "core/slice_job.h"
 
 // Forward has two halves: a partial state over a range of the classes, and the results from the
 // merged states of all ranges. The order of both enums is known to fusedops/_token_options.py.

@@ -1,7 +1,7 @@
 #ifndef FUSEDOPS_CPU_PAGES_H
 #define FUSEDOPS_CPU_PAGES_H
 
-#include "core/job.h"
+#include "core/slice_job.h"
 
 // Asks for huge pages under a large, dense result, as NumPy does for its arrays. Faulting in a
 // fresh one by small pages takes several times as long as computing it.

@@ -1,5 +1,5 @@
 // cross_entropy with no options but ignore_index and the reduction: see shortcuts.c.
-#include "ops/tokens.h"
+#include "ops/tokens/tokens.h"
 #include "python/binding.h"
 
 enum { INPUT, TARGET, IGNORE_INDEX, FORM, COMMON_ARGUMENTS };

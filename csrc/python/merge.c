@@ -1,5 +1,5 @@
 // merge_attention for Python: see fusedops/_C.pyi.
-#include "ops/merge_attention.h"
+#include "ops/merge/merge_attention.h"
 #include "python/binding.h"
 
 // Views a tuple of `count` arrays. An empty one gives NULL, if it is optional.

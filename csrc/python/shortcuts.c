@@ -1,7 +1,7 @@
 // A call with no options, from argument to result without returning to Python.
 // Anything else, bad input included, is declined and left to the full checks there.
-#include "ops/logsumexp.h"
-#include "ops/softmax.h"
+#include "ops/slices/logsumexp.h"
+#include "ops/slices/softmax.h"
 #include "python/binding.h"
 
 // The shortcut saves no stats. Finding them again is free while the input is about the size of L2.

@@ -1,6 +1,6 @@
 // logsumexp and softmax for Python. Each takes (allocator, stream, ...): see fusedops/_C.pyi.
-#include "ops/logsumexp.h"
-#include "ops/softmax.h"
+#include "ops/slices/logsumexp.h"
+#include "ops/slices/softmax.h"
 #include "python/reader.h"
 
 static fo_multiplier take_multiplier(reader* r, const char* name) {

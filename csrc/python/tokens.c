@@ -1,5 +1,5 @@
 // The passes over logits for Python: see fusedops/_C.pyi.
-#include "ops/tokens.h"
+#include "ops/tokens/tokens.h"
 
 #include "ops/checks.h"
 #include "python/reader.h"

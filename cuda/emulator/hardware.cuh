@@ -7,7 +7,7 @@
 #include <cstring>
 #include <functional>
 
-#include "launch.cuh"
+#include "runtime/launch.cuh"
 
 extern "C" {
 #include "cpu/convert.h"

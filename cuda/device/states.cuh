@@ -1,0 +1,177 @@
+// What a reduction carries from tile to tile, and between threads and blocks.
+//
+// A state has empty(), of(batch) for a first batch, absorb(batch) for later ones,
+// merge(other), and unite(states, team), which leaves each lane the team's total.
+// A batch is what a thread holds of one slice: kCount, get(input, i), and input 0's largest(),
+// or largest(others), which also lists the rest.
+#pragma once
+
+#include <cfloat>
+
+#include "device/cursor.cuh"
+#include "device/fold.cuh"
+
+namespace fo {
+
+// The maximum is subtracted before this scales by log2(e). In one FMA, -1e10 would overflow.
+FO_DEVICE float exponential(float x) { return exp2_approx(x * 1.4426950408889634F); }
+FO_DEVICE double exponential(double x) { return exp(x); }
+
+FO_DEVICE float reciprocal(float x) { return reciprocal_approx(x); }
+FO_DEVICE double reciprocal(double x) { return 1 / x; }
+
+template <int kInputs, int kCount_>
+struct PlainBatch {
+  static constexpr int kCount = kCount_;
+  float values[kInputs][kCount];
+
+  FO_DEVICE float get(int input, int i) const { return values[input][i]; }
+
+  FO_DEVICE float largest() const {
+    return fold<kCount>(Larger(), [&](int i) { return values[0][i]; });
+  }
+
+  FO_DEVICE float largest(float (&others)[kCount - 1]) const {
+    return knock_out<kCount>(others, [&](int i) { return values[0][i]; });
+  }
+};
+
+// See core/max_sum.h for why special values need no branch.
+template <class Real>
+struct alignas(2 * sizeof(Real)) MaxSum {
+  static constexpr Real kHighest = sizeof(Real) == sizeof(double) ? DBL_MAX : FLT_MAX;
+  Real max, sum;
+
+  static FO_DEVICE MaxSum empty() { return {-kHighest, 0}; }
+
+  template <class Batch>
+  static FO_DEVICE MaxSum of(const Batch& batch, Real floor = -kHighest) {
+    const Real top = fmin(fmax(floor, batch.largest()), kHighest);
+    return {top,
+            fold<Batch::kCount>(Add(), [&](int i) { return exponential(batch.get(0, i) - top); })};
+  }
+
+  template <class Batch>
+  FO_DEVICE void absorb(const Batch& batch) {
+    const MaxSum tile = of(batch, max);
+    *this = {tile.max, FO_SUM_AGAINST(exponential, *this, tile.max) + tile.sum};
+  }
+
+  FO_DEVICE void merge(const MaxSum& other) {
+    const Real top = fmax(max, other.max);
+    *this = {top,
+             FO_SUM_AGAINST(exponential, *this, top) + FO_SUM_AGAINST(exponential, other, top)};
+  }
+
+  // The maxima first, so that each lane rescales once and not at every step.
+  template <int kSlices, class Team>
+  static FO_DEVICE void unite(MaxSum (&states)[kSlices], const Team& team) {
+    Array<Real, kSlices> tops;
+    Array<Real, kSlices> sums;
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) tops.item[s] = states[s].max;
+    team.all_reduce(tops, Larger());
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) {
+      sums.item[s] = FO_SUM_AGAINST(exponential, states[s], tops.item[s]);
+    }
+    team.all_reduce(sums, Add());
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s] = {tops.item[s], sums.item[s]};
+  }
+};
+
+// For a log: the largest element, which may be infinite, and the sum of the others' terms. Added to
+// that element's term of 1, small terms would be lost.
+template <class Real>
+struct alignas(2 * sizeof(Real)) MaxRest {
+  Real max, rest;
+
+  static FO_DEVICE MaxRest empty() { return {-INFINITY, 0}; }
+
+  // What terms are taken against: see core/max_sum.h.
+  static FO_DEVICE Real finite(Real top) {
+    return fmin(fmax(top, -MaxSum<Real>::kHighest), MaxSum<Real>::kHighest);
+  }
+
+  template <int kCount>
+  static FO_DEVICE Real sum_against(const Real (&elements)[kCount], Real top) {
+    return fold<kCount>(Add(), [&](int i) { return exponential(elements[i] - finite(top)); });
+  }
+
+  template <class Batch>
+  static FO_DEVICE MaxRest of(const Batch& batch) {
+    Real others[Batch::kCount - 1];
+    const Real top = batch.largest(others);
+    return {top, sum_against(others, top)};
+  }
+
+  template <class Batch>
+  FO_DEVICE void absorb(const Batch& batch) {
+    Real others[Batch::kCount - 1];
+    const Real best = batch.largest(others);
+    const Real top = fmax(max, best);
+    const Real beaten = exponential(smaller_or_nan(max, best) - finite(top));
+    if (best > max) rest *= beaten;
+    *this = {top, rest + (beaten + sum_against(others, top))};
+  }
+
+  FO_DEVICE void merge(const MaxRest& other) {
+    const Real top = fmax(max, other.max);
+    const Real beaten = exponential(smaller_or_nan(max, other.max) - finite(top));
+    const bool loses = other.max > max;
+    *this = {top, fma(1 + (loses ? rest : other.rest), beaten, loses ? other.rest : rest)};
+  }
+
+  // As MaxSum's. A sum's sign says that it leaves out a largest element, which only one sum may do.
+  template <int kSlices, class Team>
+  static FO_DEVICE void unite(MaxRest (&states)[kSlices], const Team& team) {
+    Array<Real, kSlices> tops;
+    Array<Real, kSlices> sums;
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) tops.item[s] = states[s].max;
+    team.all_reduce(tops, Larger());
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) {
+      const Real distance = states[s].max - finite(tops.item[s]);
+      sums.item[s] = distance == 0 ? -states[s].rest : (1 + states[s].rest) * exponential(distance);
+    }
+    team.all_reduce(sums, [](Real a, Real b) {
+      using Bits = std::conditional_t<sizeof(Real) == sizeof(float), int32_t, int64_t>;
+      const Bits first = same_bits<Bits>(a), second = same_bits<Bits>(b);
+      const Real sum = fabs(a) + fabs(b);
+      return copysign((first & second) < 0 ? sum + 1 : sum, same_bits<Real>(first | second));
+    });
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s] = {tops.item[s], fabs(sums.item[s])};
+  }
+
+  FO_DEVICE MaxSum<Real> whole() const {
+    return {finite(max), rest + exponential(max - finite(max))};
+  }
+};
+
+// The sum of input 1, weighted by input 0 or not.
+template <class Real, bool kWeighted>
+struct UpstreamSum {
+  Real sum;
+
+  static FO_DEVICE UpstreamSum empty() { return {0}; }
+
+  template <class Batch>
+  static FO_DEVICE UpstreamSum of(const Batch& batch) {
+    return {fold<Batch::kCount>(
+        Add(), [&](int i) { return batch.get(1, i) * (kWeighted ? batch.get(0, i) : Real(1)); })};
+  }
+
+  template <class Batch>
+  FO_DEVICE void absorb(const Batch& batch) {
+    merge(of(batch));
+  }
+
+  FO_DEVICE void merge(const UpstreamSum& other) { sum += other.sum; }
+
+  template <int kSlices, class Team>
+  static FO_DEVICE void unite(UpstreamSum (&states)[kSlices], const Team& team) {
+    Array<Real, kSlices> sums;
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) sums.item[s] = states[s].sum;
+    team.all_reduce(sums, Add());
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].sum = sums.item[s];
+  }
+};
+
+}  // namespace fo

@@ -1,0 +1,175 @@
+// The arithmetic on a strip: some logits of one token that a thread holds.
+//
+// The usual options get straight code, chosen once a strip. The rest share one general form.
+// Bit i of `present` says that logit i exists and, in a sum, is not the target. Others are -inf.
+#pragma once
+
+#include "device/operands.cuh"
+#include "ops/tokens/params.cuh"
+
+namespace fo {
+
+// With kUsual, the plan has ruled out all else, and a kernel needs fewer registers.
+template <class Real, bool kUsual, bool kFrom16Bits = false>
+struct Strips : Rules<Real> {
+  using R = Rules<Real>;
+  using Token = typename R::fo_token;
+  using State = typename R::fo_token_state;
+  using Map = typename R::fo_token_map;
+  using Options = typename R::fo_rules;
+
+  // A tanh from one exponential takes a third of the instructions, and leaves a score off by up to
+  // 2^-22 of the cap. Up to this cap, that is far below what 16-bit logits resolve.
+  static constexpr Real kLargestRoughCap = 64;
+
+  // A positive scale keeps the logits' order, and -inf as it is.
+  static FO_DEVICE bool is_usual(const Options& r, const Token& token) {
+    return kUsual || (r.softcap == 0 && token.scale > 0 && !reads_weights(r) && !sums_gradient(r));
+  }
+
+  static FO_DEVICE bool sums_gradient(const Options& r) {
+    return !kUsual && r.extras.scale_gradient;
+  }
+
+  static FO_DEVICE bool picks_several(const Options& r) { return !kUsual && r.extras.picks > 1; }
+
+  static FO_DEVICE bool reads_weights(const Options& r) {
+    return !kUsual && r.smooths && r.has[FO_CLASS_WEIGHT];
+  }
+
+  static FO_DEVICE Real raise_max(const Options& r, State& state, Real largest) {
+    state = R::fo_restate(state, fmin(fmax(state.max, largest), MaxSum<Real>::kHighest), r.entropy);
+    return state.max;
+  }
+
+  template <int kCount, class LogitAt>
+  static FO_DEVICE void absorb_usual(const Options& r, const Token& token, State& state,
+                                     Real largest, uint32_t present, LogitAt logit_at) {
+    const Real top = raise_max(r, state, rounded_product(largest, token.scale));
+    if (token.scale == 1 && !r.entropy && !r.smooths) {
+      state.sum += fold<kCount>(Add(), [&](int i) { return exponential(logit_at(i) - top); });
+      return;
+    }
+    Real moment = 0;
+    const auto distance_at = [&](int i) { return rounded_product(logit_at(i), token.scale) - top; };
+    if (r.smooths) {
+      state.sum += fold<kCount>(Add(), [&](int i) {
+        if (has_bit(present, i)) moment += distance_at(i);
+        return exponential(distance_at(i));
+      });
+      state.mass += __popc(present);
+    } else {
+      state.sum += fold<kCount>(Add(), [&](int i) {
+        const Real term = exponential(distance_at(i));
+        moment += term * R::fo_finite_distance(distance_at(i));
+        return term;
+      });
+    }
+    state.moment += moment;
+  }
+
+  template <int kCount>
+  static FO_DEVICE void score(const Options& r, const Token& token, const Real (&logits)[kCount],
+                              Real (&scores)[kCount], Real (&slopes)[kCount]) {
+    if (!kUsual && kFrom16Bits && r.softcap != 0 && r.softcap <= kLargestRoughCap) {
+      const Real rate = 2 * 1.4426950408889634F * token.scale * r.inverse_softcap;
+      FO_UNROLL for (int i = 0; i < kCount; ++i) {
+        const bool absent = logits[i] == -INFINITY;
+        const Real squashed = 1 - 2 * reciprocal(1 + exp2_approx(logits[i] * rate));
+        slopes[i] = absent ? 0 : 1 - squashed * squashed;
+        scores[i] = absent ? logits[i] : rounded_product(r.softcap, squashed);
+      }
+    } else if (!kUsual && r.softcap != 0) {
+      FO_UNROLL for (int i = 0; i < kCount; ++i) {
+        scores[i] = R::fo_capped_score(&r, token.scale, logits[i], &slopes[i]);
+      }
+    } else {
+      FO_UNROLL for (int i = 0; i < kCount; ++i) {
+        scores[i] = R::fo_scaled_score(token.scale, logits[i]);
+        slopes[i] = 1;
+      }
+    }
+  }
+
+  template <int kCount, class WeightAt>
+  static FO_DEVICE void absorb(const Options& r, const Token& token, State& state,
+                               const Real (&logits)[kCount], uint32_t present, WeightAt weight_at) {
+    Real scores[kCount];
+    Real slopes[kCount];
+    score(r, token, logits, scores, slopes);
+    const Real top = raise_max(r, state, fold<kCount>(Larger(), [&](int i) { return scores[i]; }));
+    Real terms[kCount];
+    state.sum +=
+        fold<kCount>(Add(), [&](int i) { return terms[i] = exponential(scores[i] - top); });
+    if (r.entropy) {
+      state.moment += fold<kCount>(
+          Add(), [&](int i) { return terms[i] * R::fo_finite_distance(scores[i] - top); });
+    } else if (r.smooths) {
+      const auto sum_present = [&](auto term_at) {
+        return fold<kCount>(Add(), [&](int i) { return has_bit(present, i) ? term_at(i) : 0; });
+      };
+      state.moment += sum_present([&](int i) { return weight_at(i) * (scores[i] - top); });
+      state.mass += sum_present(weight_at);
+    }
+  }
+
+  // Calls write(f), where f turns a logit into its gradient.
+  template <class Write>
+  static FO_DEVICE void differentiate_usual(const Options& r, const Token& token, const Map& map,
+                                            Write write) {
+    const Real flat = map.flat * token.scale;
+    const auto distance_of = [&](Real logit) {
+      return rounded_product(logit, token.scale) - map.max;
+    };
+    if (r.entropy) {
+      const Real slope = map.slope * token.scale;
+      write([&](Real logit) {
+        const Real distance = distance_of(logit);
+        return exponential(distance) * (flat + slope * R::fo_finite_distance(distance));
+      });
+    } else {
+      const Real share = map.share * token.scale;
+      write([&](Real logit) { return exponential(distance_of(logit)) * flat - share; });
+    }
+  }
+
+  // In place. Returns what the strip adds to the scale's gradient.
+  template <int kCount, class WeightAt>
+  static FO_DEVICE Real differentiate(const Options& r, const Token& token, const Map& map,
+                                      Real (&logits)[kCount], WeightAt weight_at) {
+    Real gradients[kCount];
+    Real slopes[kCount];
+    score(r, token, logits, gradients, slopes);
+    FO_UNROLL for (int i = 0; i < kCount; ++i) {
+      const Real distance = gradients[i] - map.max;
+      const Real factor = map.flat + map.slope * R::fo_finite_distance(distance);
+      gradients[i] = (exponential(distance) * factor - map.share * weight_at(i)) * slopes[i];
+    }
+    Real scale_gradient = 0;
+    if (sums_gradient(r)) {
+      scale_gradient =
+          fold<kCount>(Add(), [&](int i) { return R::fo_scale_term(gradients[i], logits[i]); });
+    }
+    FO_UNROLL for (int i = 0; i < kCount; ++i) logits[i] = gradients[i] * token.scale;
+    return scale_gradient;
+  }
+};
+
+// Calls visit(k, item k) with one copy of its code. Registers can't be indexed, so they rotate.
+template <class Item, int kCount, class Visit>
+FO_DEVICE void for_each_rolled(Item (&items)[kCount], Visit visit) {
+  FO_NO_UNROLL for (int k = 0; k < kCount; ++k) {
+    Item item = items[0];
+    visit(k, item);
+    FO_UNROLL for (int i = 1; i < kCount; ++i) items[i - 1] = items[i];
+    items[kCount - 1] = item;
+  }
+}
+
+// The first `count` of up to 32 bits, less bit `dropped` if that is one of them.
+FO_DEVICE uint32_t present_bits(int count, int dropped = -1) {
+  const uint32_t bits = count >= 32 ? ~0U : low_bits(max(count, 0));
+  return unsigned(dropped) < 32 ? bits & ~(1U << dropped) : bits;
+}
+
+}  // namespace fo

@@ -1,0 +1,90 @@
+// The elements of a row before its first aligned pack and after its last. A lane takes one of each.
+#pragma once
+
+#include "device/states.cuh"
+#include "tiles/vector.cuh"
+
+namespace fo {
+
+// For the walks and tiles that peel nothing.
+struct NoEdges {
+  static constexpr int head = 0;
+
+  template <class Real>
+  FO_DEVICE NoEdges(const Params<Real>&, const Cursor&, int) {}
+
+  template <class Real, class State>
+  FO_DEVICE void add_to(const Params<Real>&, State&) const {}
+
+  template <class Real, class Map>
+  FO_DEVICE void write(const Params<Real>&, const Cursor&, int, const Map&) const {}
+};
+
+template <class Op, class T>
+struct RowEdges {
+  static constexpr int kWidth = FO_VECTOR_BYTES / sizeof(T);
+  int head = 0;
+  T items[Op::kInputs][2];
+
+  // Calls visit(edge, offset in bytes) for the head's and the tail's element, if the lane has them.
+  template <class Visit>
+  FO_DEVICE void for_each(const Params<float>& p, const Cursor& row, int lane, Visit visit) const {
+    const int64_t length = p.dims[kAxis].size;
+    const int tail = int(length - head) & (kWidth - 1);
+    if (row.width > 0 && lane < head) visit(0, lane * int64_t(sizeof(T)));
+    if (row.width > 0 && lane < tail) visit(1, (length - tail + lane) * int64_t(sizeof(T)));
+  }
+
+  FO_DEVICE RowEdges(const Params<float>& p, const Cursor& row, int lane) {
+    FO_UNROLL for (auto& pair : items) pair[0] = pair[1] = filler<T, Op::kFiller>();
+    if (p.peel == 0) return;
+    head = int(-(reinterpret_cast<uintptr_t>(row.at[FO_INPUT]) / sizeof(T))) & (p.peel - 1);
+    if (head > p.dims[kAxis].size) head = int(p.dims[kAxis].size);
+    for_each(p, row, lane, [&](int edge, int64_t offset) {
+      FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+        items[input][edge] = load<T>(row.at[operand_of(input)] + offset);
+      }
+    });
+  }
+
+  FO_DEVICE float get(const Params<float>& p, int input, int edge) const {
+    return rounded_product(widen(items[input][edge]), p.scale);
+  }
+
+  template <class State>
+  FO_DEVICE void add_to(const Params<float>& p, State& state) const {
+    if (p.peel == 0) return;
+    PlainBatch<Op::kInputs, 2> batch;
+    FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) {
+      batch.values[i / 2][i % 2] = get(p, i / 2, i % 2);
+    }
+    state.absorb(batch);
+  }
+
+  template <class Map>
+  FO_DEVICE void write(const Params<float>& p, const Cursor& row, int lane, const Map& map) const {
+    if (p.peel == 0) return;
+    for_each(p, row, lane, [&](int edge, int64_t offset) {
+      const float result =
+          map([&](int input) { return get(p, input, edge); }) * unfolded_factor<Op>(p);
+      store(row.at[FO_OUTPUT] + offset, round_to<T>(result));
+    });
+  }
+};
+
+template <class Op, Walk kWalk, class Tile>
+struct EdgesFor {
+  using Type = NoEdges;
+};
+
+template <class Op, class T>
+struct EdgesFor<Op, Walk::kRows, VectorTile<Op, T>> {
+  using Type = RowEdges<Op, T>;
+};
+
+template <class Op, class T>
+struct EdgesFor<Op, Walk::kRows, ScaledTile<Op, T>> {
+  using Type = RowEdges<Op, T>;
+};
+
+}  // namespace fo
