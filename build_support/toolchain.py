@@ -64,7 +64,7 @@ def _present_architectures(nvcc: str, known: set[int]) -> str:
 
 
 def _check_named(entries: list[str], nvcc: str, known: set[int]) -> None:
-    for number in (int(entry.removesuffix("+PTX")) for entry in entries):
+    for number in (int(entry.removesuffix("+PTX").removesuffix("a")) for entry in entries):
         if number < min(known):
             raise SystemExit(f"FUSEDOPS_CUDA_ARCHS names {_too_old(number, nvcc, known)}")
         if number not in known:
@@ -76,12 +76,12 @@ def _check_named(entries: list[str], nvcc: str, known: set[int]) -> None:
 
 
 def choose_architectures(nvcc: str) -> list[str]:
-    """Entries such as 90 or 90+PTX."""
+    """Entries such as 90, 90a or 90+PTX."""
     known = set(map(int, re.findall(r"sm_(\d+)", _output_of(nvcc, "--list-gpu-code"))))
     named = os.environ.get("FUSEDOPS_CUDA_ARCHS")
     wanted = named or _present_architectures(nvcc, known)
     entries = re.findall(r"[^;, ]+", (wanted or DEFAULT_ARCHITECTURES).replace(".", ""))
-    if not entries or not all(re.fullmatch(r"\d{2,3}(\+PTX)?", entry) for entry in entries):
+    if not entries or not all(re.fullmatch(r"\d{2,3}a?(\+PTX)?", entry) for entry in entries):
         raise SystemExit(
             f"FUSEDOPS_CUDA_ARCHS is {wanted!r}: expected a list like 80;90+PTX, or none"
         )
@@ -94,8 +94,11 @@ def architecture_flags(entries: list[str]) -> list[str]:
     flags = []
     for entry in entries:
         number = entry.removesuffix("+PTX")
-        code = f"sm_{number}" if entry == number else f"[sm_{number},compute_{number}]"
-        flags.append(f"-gencode=arch=compute_{number},code={code}")
+        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+        if entry != number:
+            # PTX with one card's own instructions would run on no later card.
+            virtual = f"compute_{number.removesuffix('a')}"
+            flags.append(f"-gencode=arch={virtual},code={virtual}")
     return flags
 
 

@@ -57,6 +57,14 @@ def test_cards_that_nvcc_cannot_build_for(choose, cards, named, message):
         choose(cards, named)
 
 
+def test_one_cards_own_instructions(choose):
+    flags = toolchain.architecture_flags(choose([], "90a+PTX"))
+    assert flags == [
+        "-gencode=arch=compute_90a,code=sm_90a",
+        "-gencode=arch=compute_90,code=compute_90",
+    ]
+
+
 def test_an_old_card_beside_a_usable_one_is_left_out_aloud(choose, capsys):
     assert choose(["6.1", "9.0"]) == ["90"]
     assert "leaving out a GPU that is sm_61" in capsys.readouterr().err
