@@ -71,7 +71,12 @@ static void plan_registers(const fo_planner* planner, fo_plan* plan) {
     plan->access = FO_SINGLE;
   }
   fo_plan_column_access(planner, plan);
-  if (plan->access != FO_SINGLE) plan->depth = (int)FO_REGISTER_DEPTH(length);
+  const int64_t half = FO_REGISTER_AXIS / 2;
+  if (plan->access != FO_SINGLE) {
+    plan->depth = (int)FO_REGISTER_DEPTH(length);
+  } else if (length <= half) {
+    plan->depth = (int)half;
+  }
   plan->blocks = fo_ceil_div(plan->units, plan->threads);
 }
 

@@ -147,6 +147,8 @@ bool launch_teams(const P& p, Finishers finishers, const fo_plan& plan, const fo
   if (finishers == Finishers::kFirstBlock) {
     shape.blocks /= plan.splits;
     second.splits = 1;
+  } else {
+    shape.early = false;  // or the multiprocessors that finish first take more than their share
   }
   return launch<kKernel>(second, shape, where, error);
 }

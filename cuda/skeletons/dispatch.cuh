@@ -94,6 +94,8 @@ class Dispatch {
                                       : team<Walk::kColumns, ScalarTile<Op, T>>();
     }
     if (plan.access == FO_SINGLE) {
+      if (plan.depth < FO_REGISTER_AXIS)
+        return start<registers_kernel<Op, ScalarTile<Op, T, FO_REGISTER_AXIS / 2, 1>>>();
       return start<registers_kernel<Op, ScalarTile<Op, T, FO_REGISTER_AXIS, 1>>>();
     }
     return registers<T>();
