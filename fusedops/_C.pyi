@@ -8,7 +8,27 @@ _Allocator: TypeAlias = Callable[[_Array, int], _Array] | None
 # None stands for the current stream of the first array's framework.
 _Stream: TypeAlias = int | None
 
+# Records, whose fields are read by name. They must be stored, not computed by a property.
+# indices, scale, scale_number, softcap, form, ignore_index, smoothing, z_loss
+_Tokens: TypeAlias = Any
+# first, classes, weight
+_Vocabulary: TypeAlias = Any
+# picked, lse, entropy, stats, divisor: each an array or None
+_Results: TypeAlias = Any
+
 CUDA_ARCHITECTURES: str
+
+# The forms of a call on logits.
+EACH_LOSS: int
+MEAN_LOSS: int
+TOTAL_LOSS: int
+LOGPROBS: int
+LOGPROBS_AND_ENTROPY: int
+
+PARTIAL_FIELDS: int  # of a partial state, before each index's score
+STAT_EXTRA: int  # fields of the stats, before the one that entropy or smoothing adds
+FEW_DIMS: int  # logits with more are worked on in fp64
+MAX_DIMS: int
 
 def logsumexp(
     allocator: _Allocator,
@@ -120,6 +140,62 @@ def tokens(
     divisor: _Array | None,
     gradient: _Array | None,
     scale_gradient: _Array | None,
+    /,
+) -> None: ...
+
+# The passes over logits: see csrc/ops/tokens/tokens.h. One that makes a gradient takes the
+# results' upstream gradients in their places.
+def tokens_forward(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    /,
+) -> None: ...
+def tokens_partial(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    /,
+) -> None: ...
+def tokens_finish(
+    allocator: _Allocator,
+    stream: _Stream,
+    states: _Array,
+    dim: int,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    /,
+) -> None: ...
+def tokens_backward(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    gradient: _Array | None,
+    scale_gradient: _Array | None,
+    /,
+) -> None: ...
+def tokens_fused(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    gradient: _Array,
     /,
 ) -> None: ...
 

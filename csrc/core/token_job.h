@@ -20,6 +20,7 @@ typedef enum {
   FO_TOTAL_LOSS,
   FO_LOGPROBS,
   FO_LOGPROBS_AND_ENTROPY,
+  FO_TOKEN_FORMS,
 } fo_token_form;
 
 // The operands' places in a layout, beside FO_STATS and FO_SCALE. A pass that makes a gradient

@@ -52,6 +52,11 @@ FO_FASTCALL(fo_py_try_merge_attention);
 
 // tokens.c
 FO_FASTCALL(fo_py_tokens);
+FO_FASTCALL(fo_py_tokens_forward);
+FO_FASTCALL(fo_py_tokens_partial);
+FO_FASTCALL(fo_py_tokens_finish);
+FO_FASTCALL(fo_py_tokens_backward);
+FO_FASTCALL(fo_py_tokens_fused);
 FO_FASTCALL(fo_py_check_indices);
 
 // products.c

@@ -18,7 +18,7 @@ static bool has_tokens_shape(const plain_loss* loss) {
   return same;
 }
 
-static fo_shortcut open_loss(PyObject* const* args, fo_token_pass pass, plain_loss* loss) {
+static fo_shortcut open_loss(PyObject* const* args, plain_loss* loss) {
   const fo_shortcut way = fo_view_for_shortcut(args[INPUT], &loss->logits);
   if (way == FO_DECLINED || !PyLong_CheckExact(args[IGNORE_INDEX]) ||
       !PyLong_CheckExact(args[FORM]) ||
@@ -33,14 +33,12 @@ static fo_shortcut open_loss(PyObject* const* args, fo_token_pass pass, plain_lo
   if (overflows[0] || overflows[1] || form < 0 || form > FO_TOTAL_LOSS || may_be_cast)
     return FO_DECLINED;
   loss->target.name = "target";
-  loss->call =
-      (fo_token_call){.options = {.pass = pass,
-                                  .form = form,
-                                  .classes = loss->logits.shape[1],
-                                  .ignore_index = ignored},
-                      .dim = 1,
-                      .scale = 1,
-                      .operands = {[FO_LOGITS] = &loss->logits, [FO_INDEX] = &loss->target}};
+  loss->call = (fo_token_call){
+      .options = {.form = form, .classes = loss->logits.shape[1], .ignore_index = ignored},
+      .dim = 1,
+      .scale_number = 1,
+      .logits = &loss->logits,
+      .index = &loss->target};
   return way;
 }
 
@@ -56,10 +54,11 @@ static PyObject* new_tensor(const plain_loss* loss, int fields, bool per_token, 
   return fo_new_torch_tensor(view);
 }
 
-static bool run_loss(const plain_loss* loss, PyObject* input) {
+static bool run_loss(const plain_loss* loss, PyObject* input,
+                     bool (*pass)(const fo_token_call*, fo_host*, fo_error*)) {
   fo_py_host h;
   return fo_open_host(&h, fo_torch_workspace_allocator(), Py_None, input, loss->logits.device) &&
-         fo_close_host(&h, fo_run_token_call(&loss->call, &h.host, &h.error));
+         fo_close_host(&h, pass(&loss->call, &h.host, &h.error));
 }
 
 // (input, target, ignore_index, form, keep_stats)
@@ -67,7 +66,7 @@ FO_FASTCALL(fo_py_try_cross_entropy) {
   (void)module;
   if (!fo_expect_arguments(count, COMMON_ARGUMENTS + 1)) return NULL;
   plain_loss loss;
-  const fo_shortcut way = open_loss(args, FO_TOKENS_FORWARD, &loss);
+  const fo_shortcut way = open_loss(args, &loss);
   if (way == FO_DECLINED) Py_RETURN_NONE;
   if (way == FO_NEEDS_GRADIENT) return fo_apply_loss_with_gradient(args);
 
@@ -80,11 +79,11 @@ FO_FASTCALL(fo_py_try_cross_entropy) {
       result && keeps_stats ? new_tensor(&loss, FO_STAT_EXTRA, true, working, &views[1]) : NULL;
   PyObject* divisor =
       stats && form == FO_MEAN_LOSS ? new_tensor(&loss, 0, false, working, &views[2]) : NULL;
-  loss.call.operands[FO_PICKED] = &views[0];
-  loss.call.operands[FO_STATS] = stats ? &views[1] : NULL;
+  loss.call.picked = &views[0];
+  loss.call.stats = stats ? &views[1] : NULL;
   loss.call.divisor = divisor ? &views[2] : NULL;
   PyObject* answer = NULL;
-  if (result && !PyErr_Occurred() && run_loss(&loss, args[INPUT])) {
+  if (result && !PyErr_Occurred() && run_loss(&loss, args[INPUT], fo_tokens_forward)) {
     answer =
         stats ? PyTuple_Pack(3, result, stats, divisor ? divisor : Py_None) : Py_NewRef(result);
   }
@@ -101,8 +100,7 @@ FO_FASTCALL(fo_py_try_cross_entropy_backward) {
   PyObject* const* rest = args + COMMON_ARGUMENTS;
   plain_loss loss;
   fo_tensor views[4];
-  if (open_loss(args, FO_TOKENS_GRADIENT, &loss) != FO_PLAIN ||
-      fo_view_for_shortcut(rest[0], &views[0]) != FO_PLAIN) {
+  if (open_loss(args, &loss) != FO_PLAIN || fo_view_for_shortcut(rest[0], &views[0]) != FO_PLAIN) {
     Py_RETURN_FALSE;
   }
   const bool has_divisor = rest[2] != Py_None;
@@ -111,9 +109,9 @@ FO_FASTCALL(fo_py_try_cross_entropy_backward) {
       !fo_view(rest[3], "gradient", &views[3])) {
     return NULL;
   }
-  loss.call.operands[FO_PICKED] = &views[0];
-  loss.call.operands[FO_STATS] = &views[1];
+  loss.call.picked = &views[0];
+  loss.call.stats = &views[1];
   loss.call.divisor = has_divisor ? &views[2] : NULL;
-  loss.call.operands[FO_GRADIENT] = &views[3];
-  return run_loss(&loss, args[INPUT]) ? Py_NewRef(Py_True) : NULL;
+  loss.call.gradient = &views[3];
+  return run_loss(&loss, args[INPUT], fo_tokens_backward) ? Py_NewRef(Py_True) : NULL;
 }

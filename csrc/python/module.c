@@ -12,6 +12,11 @@ static PyMethodDef methods[] = {
     METHOD(merge_attention, METH_FASTCALL),
     METHOD(merge_attention_backward, METH_FASTCALL),
     METHOD(tokens, METH_FASTCALL),
+    METHOD(tokens_forward, METH_FASTCALL),
+    METHOD(tokens_partial, METH_FASTCALL),
+    METHOD(tokens_finish, METH_FASTCALL),
+    METHOD(tokens_backward, METH_FASTCALL),
+    METHOD(tokens_fused, METH_FASTCALL),
     METHOD(check_indices, METH_FASTCALL),
     METHOD(product, METH_FASTCALL),
     METHOD(rescale, METH_FASTCALL),
@@ -47,10 +52,32 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusedops._C", .m_size = -1,
                                  .m_methods = methods};
 
+#define CONSTANT(name) \
+  { #name, FO_##name }
+
+static bool add_constants(PyObject* module) {
+  static const struct {
+    const char* name;
+    long value;
+  } constants[] = {
+      CONSTANT(EACH_LOSS),
+      CONSTANT(MEAN_LOSS),
+      CONSTANT(TOTAL_LOSS),
+      CONSTANT(LOGPROBS),
+      CONSTANT(LOGPROBS_AND_ENTROPY),
+      CONSTANT(PARTIAL_FIELDS),
+      CONSTANT(STAT_EXTRA),
+      CONSTANT(FEW_DIMS),
+      CONSTANT(MAX_DIMS),
+  };
+  for (size_t i = 0; i < sizeof constants / sizeof *constants; ++i) {
+    if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0) return false;
+  }
+  return PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", FO_CUDA_ARCHITECTURES) == 0;
+}
+
 PyMODINIT_FUNC PyInit__C(void) {
   PyObject* module = PyModule_Create(&definition);
-  if (module && PyModule_AddStringConstant(module, "CUDA_ARCHITECTURES", FO_CUDA_ARCHITECTURES)) {
-    Py_CLEAR(module);
-  }
+  if (module && !add_constants(module)) Py_CLEAR(module);
   return module;
 }

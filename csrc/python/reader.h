@@ -4,7 +4,7 @@
 
 #include "python/binding.h"
 
-enum { MOST_VIEWS = FO_OPERANDS + 2 };
+enum { MOST_VIEWS = 24 };
 
 // Takes the arguments one by one. After a failure it takes no more, so callers check once.
 typedef struct {
@@ -23,33 +23,63 @@ static inline void start_reading(reader* r, PyObject* const* args, Py_ssize_t co
   r->viewed = 0;
 }
 
-static inline const fo_tensor* take_tensor(reader* r, const char* name) {
+// Null after a failure, as is a field.
+static inline PyObject* take(reader* r) { return r->failed ? NULL : r->args[r->next++]; }
+
+static inline PyObject* read_field(reader* r, PyObject* record, const char* name,
+                                   PyObject** interned) {
+  if (r->failed) return NULL;
+  if (!*interned) *interned = PyUnicode_InternFromString(name);
+  PyObject* value = *interned ? PyObject_GetAttr(record, *interned) : NULL;
+  r->failed = !value;
+  Py_XDECREF(value);
+  return value;
+}
+
+// Borrowed from the record, which must store it: a property's value would be gone at once.
+#define FIELD(r, record, name)               \
+  __extension__({                            \
+    static PyObject* interned;               \
+    read_field(r, record, #name, &interned); \
+  })
+
+static inline const fo_tensor* as_tensor(reader* r, PyObject* value, const char* name) {
   fo_tensor* tensor = &r->views[r->viewed++];
-  r->failed = r->failed || !fo_view(r->args[r->next++], name, tensor);
+  r->failed = r->failed || !fo_view(value, name, tensor);
   return tensor;
 }
 
-static inline const fo_tensor* take_optional(reader* r, const char* name) {
-  if (!r->failed && r->args[r->next] != Py_None) return take_tensor(r, name);
-  ++r->next;
-  return NULL;
+static inline const fo_tensor* as_optional(reader* r, PyObject* value, const char* name) {
+  return r->failed || value == Py_None ? NULL : as_tensor(r, value, name);
 }
 
-static inline double take_number(reader* r) {
+static inline double as_number(reader* r, PyObject* value) {
   if (r->failed) return 0;
-  const double number = PyFloat_AsDouble(r->args[r->next++]);
-  r->failed = PyErr_Occurred() != NULL;
+  const double number = PyFloat_AsDouble(value);
+  r->failed = number == -1 && PyErr_Occurred();
   return number;
 }
 
-static inline int64_t take_integer(reader* r) {
+static inline int64_t as_integer(reader* r, PyObject* value) {
   if (r->failed) return 0;
-  const int64_t integer = PyLong_AsLongLong(r->args[r->next++]);
-  r->failed = PyErr_Occurred() != NULL;
+  const int64_t integer = PyLong_AsLongLong(value);
+  r->failed = integer == -1 && PyErr_Occurred();
   return integer;
 }
 
-static inline bool take_flag(reader* r) { return !r->failed && r->args[r->next++] == Py_True; }
+static inline const fo_tensor* take_tensor(reader* r, const char* name) {
+  return as_tensor(r, take(r), name);
+}
+
+static inline const fo_tensor* take_optional(reader* r, const char* name) {
+  return as_optional(r, take(r), name);
+}
+
+static inline double take_number(reader* r) { return as_number(r, take(r)); }
+
+static inline int64_t take_integer(reader* r) { return as_integer(r, take(r)); }
+
+static inline bool take_flag(reader* r) { return take(r) == Py_True; }
 
 static inline bool open_host(const reader* r, fo_py_host* host) {
   return !r->failed && fo_open_host(host, r->args[0], r->args[1], r->args[2], r->views[0].device);

@@ -1,8 +1,103 @@
 // The passes over logits for Python: see fusedops/_C.pyi.
-#include "ops/tokens/tokens.h"
+#include "python/tokens.h"
 
 #include "ops/checks.h"
-#include "python/reader.h"
+
+static fo_token_form as_form(reader* r, PyObject* value) {
+  const int64_t form = as_integer(r, value);
+  if (form >= 0 && form < FO_TOKEN_FORMS) return (fo_token_form)form;
+  PyErr_Format(PyExc_ValueError, "form is %lld: expected 0 to %d", (long long)form,
+               FO_TOKEN_FORMS - 1);
+  r->failed = true;
+  return FO_EACH_LOSS;
+}
+
+static void read_tokens(reader* r, PyObject* tokens, fo_token_call* call) {
+  fo_token_options* options = &call->options;
+  options->form = as_form(r, FIELD(r, tokens, form));
+  options->ignore_index = as_integer(r, FIELD(r, tokens, ignore_index));
+  options->softcap = as_number(r, FIELD(r, tokens, softcap));
+  options->smoothing = as_number(r, FIELD(r, tokens, smoothing));
+  options->z_loss = as_number(r, FIELD(r, tokens, z_loss));
+  call->index =
+      as_tensor(r, FIELD(r, tokens, indices), fo_is_loss(options->form) ? "target" : "index");
+  call->scale = as_optional(r, FIELD(r, tokens, scale), "scale");
+  call->scale_number = as_number(r, FIELD(r, tokens, scale_number));
+}
+
+static void read_vocabulary(reader* r, PyObject* vocabulary, fo_token_call* call) {
+  call->options.first_class = as_integer(r, FIELD(r, vocabulary, first));
+  call->options.classes = as_integer(r, FIELD(r, vocabulary, classes));
+  call->class_weight = as_optional(r, FIELD(r, vocabulary, weight), "weight");
+}
+
+static void read_results(reader* r, PyObject* results, fo_token_call* call) {
+  call->picked =
+      as_optional(r, FIELD(r, results, picked), fo_is_loss(call->options.form) ? "out" : "out[0]");
+  call->lse = as_optional(r, FIELD(r, results, lse), "out[1]");
+  call->entropy = as_optional(r, FIELD(r, results, entropy), "out[2]");
+  call->stats = as_optional(r, FIELD(r, results, stats), "stats");
+  call->divisor = as_optional(r, FIELD(r, results, divisor), "divisor");
+}
+
+void fo_take_token_records(reader* r, fo_token_call* call) {
+  read_tokens(r, take(r), call);
+  read_vocabulary(r, take(r), call);
+  read_results(r, take(r), call);
+}
+
+// (allocator, stream, logits, dim, tokens, vocabulary, results), and `more` arguments to come.
+static fo_token_call start_pass(reader* r, PyObject* const* args, Py_ssize_t count, int more) {
+  start_reading(r, args, count, 7 + more);
+  fo_token_call call = {.logits = take_tensor(r, "input")};
+  call.dim = take_integer(r);
+  fo_take_token_records(r, &call);
+  return call;
+}
+
+static PyObject* run_pass(const reader* r, const fo_token_call* call,
+                          bool (*pass)(const fo_token_call*, fo_host*, fo_error*)) {
+  fo_py_host h;
+  return open_host(r, &h) ? finish(&h, pass(call, &h.host, &h.error)) : NULL;
+}
+
+FO_FASTCALL(fo_py_tokens_forward) {
+  (void)module;
+  reader r;
+  const fo_token_call call = start_pass(&r, args, count, 0);
+  return run_pass(&r, &call, fo_tokens_forward);
+}
+
+FO_FASTCALL(fo_py_tokens_partial) {
+  (void)module;
+  reader r;
+  const fo_token_call call = start_pass(&r, args, count, 0);
+  return run_pass(&r, &call, fo_tokens_partial);
+}
+
+FO_FASTCALL(fo_py_tokens_finish) {
+  (void)module;
+  reader r;
+  const fo_token_call call = start_pass(&r, args, count, 0);
+  return run_pass(&r, &call, fo_tokens_finish);
+}
+
+FO_FASTCALL(fo_py_tokens_backward) {
+  (void)module;
+  reader r;
+  fo_token_call call = start_pass(&r, args, count, 2);
+  call.gradient = take_optional(&r, "gradient");
+  call.scale_gradient = take_optional(&r, "scale_gradient");
+  return run_pass(&r, &call, fo_tokens_backward);
+}
+
+FO_FASTCALL(fo_py_tokens_fused) {
+  (void)module;
+  reader r;
+  fo_token_call call = start_pass(&r, args, count, 1);
+  call.gradient = take_tensor(&r, "gradient");
+  return run_pass(&r, &call, fo_tokens_fused);
+}
 
 static int take_choice(reader* r, int last) {
   const int64_t choice = take_integer(r);
@@ -18,13 +113,12 @@ FO_FASTCALL(fo_py_tokens) {
   start_reading(&r, args, count, 23);
   fo_token_call call;
   fo_token_options* options = &call.options;
-  const fo_tensor** operands = call.operands;
-  operands[FO_LOGITS] = take_tensor(&r, "input");
+  call.logits = take_tensor(&r, "input");
   call.dim = take_integer(&r);
-  operands[FO_INDEX] = take_tensor(&r, "index");
-  operands[FO_CLASS_WEIGHT] = take_optional(&r, "weight");
-  operands[FO_SCALE] = take_optional(&r, "scale");
-  call.scale = take_number(&r);
+  call.index = take_tensor(&r, "index");
+  call.class_weight = take_optional(&r, "weight");
+  call.scale = take_optional(&r, "scale");
+  call.scale_number = take_number(&r);
   options->softcap = take_number(&r);
   options->form = take_choice(&r, FO_LOGPROBS_AND_ENTROPY);
   options->ignore_index = take_integer(&r);
@@ -33,17 +127,17 @@ FO_FASTCALL(fo_py_tokens) {
   options->pass = take_choice(&r, FO_TOKENS_FUSED);
   options->first_class = take_integer(&r);
   options->classes = take_integer(&r);
-  operands[FO_PICKED] = take_optional(&r, fo_is_loss(options->form) ? "out" : "out[0]");
-  operands[FO_LSE] = take_optional(&r, "out[1]");
-  operands[FO_ENTROPY] = take_optional(&r, "out[2]");
-  operands[FO_STATS] = take_optional(&r, "stats");
+  call.picked = take_optional(&r, fo_is_loss(options->form) ? "out" : "out[0]");
+  call.lse = take_optional(&r, "out[1]");
+  call.entropy = take_optional(&r, "out[2]");
+  call.stats = take_optional(&r, "stats");
   call.divisor = take_optional(&r, "divisor");
-  operands[FO_GRADIENT] = take_optional(&r, "gradient");
+  call.gradient = take_optional(&r, "gradient");
   call.scale_gradient = take_optional(&r, "scale_gradient");
-  fo_py_host h;
-  if (!open_host(&r, &h)) return NULL;
   if (fo_is_loss(options->form)) r.views[1].name = "target";
-  return finish(&h, fo_run_token_call(&call, &h.host, &h.error));
+  bool (*const passes[])(const fo_token_call*, fo_host*, fo_error*) = {
+      fo_tokens_forward, fo_tokens_partial, fo_tokens_finish, fo_tokens_backward, fo_tokens_fused};
+  return run_pass(&r, &call, passes[options->pass]);
 }
 
 // (indices, classes, ignore_index or None)

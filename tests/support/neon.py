@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 OPERATORS = ["logsumexp", "softmax", "merge_attention"]
 OPERATORS += [*[f"{name}_backward" for name in OPERATORS], "tokens"]
+OPERATORS += [name for name in vars(_C) if name.startswith("tokens_")]
 MERGE = 1
 
 
@@ -92,6 +93,7 @@ class Server:
     def _noting_storages(self, operator):
         def call(*args):
             leaves = torch.utils._pytree.tree_leaves(args)
+            leaves += [getattr(each, "weight", None) for each in args]  # a vocabulary's
             storages = [each.untyped_storage() for each in leaves if torch.is_tensor(each)]
             self._storages = {
                 (each.data_ptr(), each.nbytes()) for each in storages if each.nbytes()

@@ -5,6 +5,15 @@
 
 #include "ops/checks.h"
 
+typedef struct {
+  fo_token_options options;
+  int64_t dim;
+  double scale;
+  const fo_tensor* operands[FO_OPERANDS];
+  const fo_tensor* divisor;
+  const fo_tensor* scale_gradient;
+} pass_call;
+
 // The tokens' dims and then the axis, with each operand's strides.
 typedef struct {
   int token_dims;
@@ -16,14 +25,14 @@ static bool require(bool holds, const char* what, fo_error* error) {
   return holds || fo_fail(error, FO_ERROR_ARGUMENT, "this call is malformed: expected %s", what);
 }
 
-static bool is_written(const fo_token_call* call, int operand) {
+static bool is_written(const pass_call* call, int operand) {
   const fo_token_pass pass = call->options.pass;
   if (operand == FO_STATS) return pass != FO_TOKENS_GRADIENT;
   const bool is_result = operand == FO_PICKED || operand == FO_LSE || operand == FO_ENTROPY;
   return is_result ? fo_makes_results(pass) : operand == FO_GRADIENT;
 }
 
-static bool has_what_it_needs(const fo_token_call* call) {
+static bool has_what_it_needs(const pass_call* call) {
   const fo_token_options* options = &call->options;
   const fo_tensor* const* operands = call->operands;
   if (!fo_makes_results(options->pass)) {
@@ -35,7 +44,7 @@ static bool has_what_it_needs(const fo_token_call* call) {
          (options->form != FO_LOGPROBS_AND_ENTROPY || operands[FO_ENTROPY]);
 }
 
-static bool check_destination(const fo_token_call* call, const fo_tensor* written, bool in_place,
+static bool check_destination(const pass_call* call, const fo_tensor* written, bool in_place,
                               fo_error* error) {
   if (!fo_check_writable(written, error)) return false;
   for (int operand = 0; operand < FO_OPERANDS; ++operand) {
@@ -62,11 +71,11 @@ static bool place(frame* f, const fo_tensor* tensor, int operand, int64_t before
 }
 
 // The dim of the logits that is dim d of the frame.
-static int logits_dim(const fo_token_call* call, const frame* f, int d) {
+static int logits_dim(const pass_call* call, const frame* f, int d) {
   return d == f->token_dims ? (int)call->dim : d + (d >= call->dim);
 }
 
-static bool place_gradient(const fo_token_call* call, frame* f, fo_error* error) {
+static bool place_gradient(const pass_call* call, frame* f, fo_error* error) {
   const fo_tensor* logits = call->operands[FO_LOGITS];
   const fo_tensor* gradient = call->operands[FO_GRADIENT];
   if (!fo_check_shape(gradient, logits->shape, logits->ndim, error)) return false;
@@ -76,7 +85,7 @@ static bool place_gradient(const fo_token_call* call, frame* f, fo_error* error)
   return true;
 }
 
-static bool place_input(const fo_token_call* call, frame* f, fo_token_job* job, fo_error* error) {
+static bool place_input(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
   const fo_tensor* input = call->operands[FO_INPUT];
   const bool finishes = call->options.pass == FO_TOKENS_FINISH;
   f->token_dims = input->ndim - (finishes ? 2 : 1);
@@ -98,7 +107,7 @@ static bool place_input(const fo_token_call* call, frame* f, fo_token_job* job, 
                  "a partial state's fields", error);
 }
 
-static bool place_picked(const fo_token_call* call, frame* f, fo_token_job* job, fo_error* error) {
+static bool place_picked(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
   const fo_tensor* picked = call->operands[FO_PICKED];
   if (fo_is_reduced(call->options.form)) {
     if (fo_makes_results(call->options.pass)) {
@@ -113,7 +122,7 @@ static bool place_picked(const fo_token_call* call, frame* f, fo_token_job* job,
   return true;
 }
 
-static bool place_weight(const fo_token_call* call, frame* f, fo_token_job* job, fo_error* error) {
+static bool place_weight(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
   const fo_tensor* weight = call->operands[FO_CLASS_WEIGHT];
   if (!fo_check_shape(weight, &call->options.classes, 1, error)) return false;
   job->extras.weight_step = weight->strides[0];
@@ -133,7 +142,7 @@ static int64_t stats_fields(const fo_token_job* job) {
   return FO_STAT_EXTRA + (options->form == FO_LOGPROBS_AND_ENTROPY || options->smoothing != 0);
 }
 
-static bool place_operand(const fo_token_call* call, int operand, frame* f, fo_token_job* job,
+static bool place_operand(const pass_call* call, int operand, frame* f, fo_token_job* job,
                           fo_error* error) {
   const fo_tensor* tensor = call->operands[operand];
   switch (operand) {
@@ -156,7 +165,7 @@ static bool place_operand(const fo_token_call* call, int operand, frame* f, fo_t
 }
 
 // Whether a tensor must have the arithmetic's own dtype, which the stats set.
-static bool holds_stats(const fo_token_call* call, int operand) {
+static bool holds_stats(const pass_call* call, int operand) {
   if (operand == FO_INPUT) return call->options.pass == FO_TOKENS_FINISH;
   return operand == FO_STATS ||
          (operand != FO_GRADIENT && is_written(call, operand) && !fo_is_loss(call->options.form));
@@ -168,7 +177,7 @@ static bool check_stats_dtype(const fo_tensor* tensor, bool wide, fo_error* erro
                  wide ? 64 : 32);
 }
 
-static bool take_operands(const fo_token_call* call, fo_job* slices, fo_error* error) {
+static bool take_operands(const pass_call* call, fo_job* slices, fo_error* error) {
   const fo_tensor* input = call->operands[FO_INPUT];
   // Only the fp64 kernels have room for many dims.
   slices->wide = input->ndim - (call->options.pass == FO_TOKENS_FINISH) > FO_FEW_DIMS;
@@ -203,7 +212,7 @@ static bool check_fits_fp32(const char* name, double number, double least, doubl
 }
 
 // A cap's reciprocal must fit too.
-static bool check_numbers(const fo_token_call* call, bool wide, fo_error* error) {
+static bool check_numbers(const pass_call* call, bool wide, fo_error* error) {
   const double softcap = call->options.softcap;
   if (wide) {
     return softcap == 0 || softcap >= DBL_MIN ||
@@ -214,7 +223,7 @@ static bool check_numbers(const fo_token_call* call, bool wide, fo_error* error)
          check_fits_fp32("z_loss", call->options.z_loss, 0, FLT_MAX, error);
 }
 
-static bool take_extra(const fo_token_call* call, const fo_tensor* tensor, const int64_t* shape,
+static bool take_extra(const pass_call* call, const fo_tensor* tensor, const int64_t* shape,
                        int ndim, bool wide, char** data, fo_error* error) {
   if (!tensor) return true;
   *data = tensor->data;
@@ -222,8 +231,7 @@ static bool take_extra(const fo_token_call* call, const fo_tensor* tensor, const
          check_stats_dtype(tensor, wide, error) && fo_check_shape(tensor, shape, ndim, error);
 }
 
-static bool take_extras(const fo_token_call* call, const frame* f, fo_token_job* job,
-                        fo_error* error) {
+static bool take_extras(const pass_call* call, const frame* f, fo_token_job* job, fo_error* error) {
   const bool wide = job->slices.wide;
   const fo_tensor* gradient = call->scale_gradient;
   if (!take_extra(call, call->divisor, NULL, 0, wide, &job->extras.divisor, error) ||
@@ -238,7 +246,7 @@ static bool take_extras(const fo_token_call* call, const frame* f, fo_token_job*
   return require(like_stats, "the scale's gradient laid out as the stats", error);
 }
 
-static bool build_job(const fo_token_call* call, fo_token_job* job, fo_error* error) {
+static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error) {
   const fo_token_options* options = &call->options;
   job->options = *options;
   job->extras = (fo_token_extras){.picks = 1};
@@ -281,7 +289,7 @@ static bool plan_and_run(const fo_token_job* job, const fo_backend* backend,
   return ran;
 }
 
-bool fo_run_token_call(const fo_token_call* call, fo_host* host, fo_error* error) {
+static bool run_pass(const pass_call* call, fo_host* host, fo_error* error) {
   const fo_token_options* options = &call->options;
   const fo_device device = call->operands[FO_INPUT]->device;
   const fo_backend* backend = fo_find_backend(host, device, error);
@@ -297,4 +305,43 @@ bool fo_run_token_call(const fo_token_call* call, fo_host* host, fo_error* error
     if (!fo_retreat(&limits, error)) return false;
   }
   return true;
+}
+
+static bool run(fo_token_pass pass, const fo_token_call* call, fo_host* host, fo_error* error) {
+  pass_call numbered = {call->options,
+                        call->dim,
+                        call->scale_number,
+                        {[FO_LOGITS] = call->logits,
+                         [FO_INDEX] = call->index,
+                         [FO_CLASS_WEIGHT] = call->class_weight,
+                         [FO_SCALE] = call->scale,
+                         [FO_PICKED] = call->picked,
+                         [FO_LSE] = call->lse,
+                         [FO_ENTROPY] = call->entropy,
+                         [FO_STATS] = call->stats,
+                         [FO_GRADIENT] = call->gradient},
+                        call->divisor,
+                        call->scale_gradient};
+  numbered.options.pass = pass;
+  return run_pass(&numbered, host, error);
+}
+
+bool fo_tokens_forward(const fo_token_call* call, fo_host* host, fo_error* error) {
+  return run(FO_TOKENS_FORWARD, call, host, error);
+}
+
+bool fo_tokens_partial(const fo_token_call* call, fo_host* host, fo_error* error) {
+  return run(FO_TOKENS_PARTIAL, call, host, error);
+}
+
+bool fo_tokens_finish(const fo_token_call* call, fo_host* host, fo_error* error) {
+  return run(FO_TOKENS_FINISH, call, host, error);
+}
+
+bool fo_tokens_backward(const fo_token_call* call, fo_host* host, fo_error* error) {
+  return run(FO_TOKENS_GRADIENT, call, host, error);
+}
+
+bool fo_tokens_fused(const fo_token_call* call, fo_host* host, fo_error* error) {
+  return run(FO_TOKENS_FUSED, call, host, error);
 }

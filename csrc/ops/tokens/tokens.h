@@ -4,21 +4,42 @@
 
 #include "ops/host.h"
 
-// With T for the tokens' shape, and K for the indices of each, which a loss leaves out:
-//   FO_LOGITS, FO_GRADIENT        T with the classes at `dim`; to finish, (ranges, fields, *T)
-//   FO_INDEX, FO_PICKED           (*T) or (*T, K); FO_PICKED is () for a mean or a sum
-//   FO_SCALE, FO_LSE, FO_ENTROPY  (*T)
-//   FO_STATS                      (fields, *T): the stats, or the partial state that a pass makes
-//   FO_CLASS_WEIGHT               (options.classes)
+// T is the tokens' shape, and K counts the indices of each, which a loss leaves out. A tensor that
+// a call does not have is null.
 typedef struct {
   fo_token_options options;
-  int64_t dim;  // of the classes, in the logits and their gradient
-  double scale;
-  const fo_tensor* operands[FO_OPERANDS];
-  const fo_tensor* divisor;         // ()
+  const fo_tensor* logits;        // T with the classes at `dim`; to finish, (ranges, fields, *T)
+  int64_t dim;                    // 0 to finish
+  const fo_tensor* index;         // (*T) or (*T, K)
+  const fo_tensor* class_weight;  // (options.classes)
+  const fo_tensor* scale;         // (*T)
+  double scale_number;            // stands in for it
+
+  // The results. A pass that makes a gradient reads their upstream gradients in their places.
+  const fo_tensor* picked;   // shaped as the index, or () for a mean or a sum
+  const fo_tensor* lse;      // (*T)
+  const fo_tensor* entropy;  // (*T)
+
+  const fo_tensor* stats;    // (fields, *T): the stats, or the partial state that a pass makes
+  const fo_tensor* divisor;  // (), of a mean
+
+  const fo_tensor* gradient;        // shaped as the logits, which it may replace
   const fo_tensor* scale_gradient;  // (*T)
 } fo_token_call;
 
-bool fo_run_token_call(const fo_token_call* call, fo_host* host, fo_error* error);
+// The results, and the stats if they are given, from logits that hold every class.
+bool fo_tokens_forward(const fo_token_call* call, fo_host* host, fo_error* error);
+
+// The partial state of the logits' range of classes, into `stats`.
+bool fo_tokens_partial(const fo_token_call* call, fo_host* host, fo_error* error);
+
+// What forward makes, from the partial states of all ranges, which stand in the logits' place.
+bool fo_tokens_finish(const fo_token_call* call, fo_host* host, fo_error* error);
+
+// The gradients, from the logits, the stats and the results' upstream gradients.
+bool fo_tokens_backward(const fo_token_call* call, fo_host* host, fo_error* error);
+
+// A loss's partial state and its gradient at once, from logits that hold every class.
+bool fo_tokens_fused(const fo_token_call* call, fo_host* host, fo_error* error);
 
 #endif
