@@ -14,7 +14,7 @@ JOINS = [
     {"splits": 3, "join": "grid"},
 ]
 CASES = [
-    case((5, 301), 0, strategy="registers", access="single"),
+    *[case((n, 301), 0, strategy="registers", access="single") for n in (3, 5)],
     *[case((3, n, 1096), 1, strategy="registers", access="vector") for n in (2, 3, 8)],
     *[case((n, 2, 1031), 0, strategy="registers", access="scalar") for n in (2, 4, 7)],
     case((6, 301), 0, strategy="registers", access="scalar"),
