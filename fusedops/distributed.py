@@ -13,13 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._spec import arguments as _arguments
-from ._spec import tokens as _token_options
+from ._spec import tokens as _tokens
 from ._spec.chunks import workspace_limit
 from ._spec.merge import Parts
 from ._spec.tokens import Tokens, TokenStats
+from ._torch import from_head, from_logits
 from ._torch.base import tensors
-from ._torch.ops.linear import front_end as linear
-from ._torch.ops.tokens import front_end as tokens
 from ._torch.sharded import across_ranks
 
 __all__ = [
@@ -64,7 +63,7 @@ def _sharded(
         if isinstance(local.weight, Tensor):
             _arguments.check_shape("weight", local.weight.shape, (num_classes,))
     _arguments.check_flag("check_targets", check_targets)
-    return _token_options.across(local, _name_of(group), vocab_start, check_targets, num_classes)
+    return _tokens.across(local, _name_of(group), vocab_start, check_targets, num_classes)
 
 
 def logsumexp(input: Tensor, group: Any = None) -> Tensor:
@@ -116,12 +115,10 @@ def cross_entropy(
     """
     _check_local("input", input)
     if size_average is not None or reduce is not None:
-        reduction = _token_options.legacy_reduction(size_average, reduce)
+        reduction = _tokens.legacy_reduction(size_average, reduce)
     options = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
-    sharded = _sharded(
-        _token_options.for_loss(*options), group, vocab_start, num_classes, check_targets
-    )
-    return tokens.from_logits(input, sharded, dtype, False, out)[0]  # type: ignore[no-any-return]
+    sharded = _sharded(_tokens.for_loss(*options), group, vocab_start, num_classes, check_targets)
+    return from_logits(input, sharded, dtype, False, out).picked  # type: ignore[no-any-return]
 
 
 def token_logprobs(
@@ -139,9 +136,9 @@ def token_logprobs(
     """`fusedops.token_logprobs`, with the classes sharded as in `cross_entropy`."""
     _check_local("logits", logits)
     sharded = _sharded(
-        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
+        _tokens.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
     )
-    return TokenStats(*tokens.from_logits(logits, sharded, None, False, out))
+    return _tokens.token_stats(from_logits(logits, sharded, None, False, out))
 
 
 def linear_cross_entropy(
@@ -175,11 +172,9 @@ def linear_cross_entropy(
     _check_local("linear_weight", linear_weight)
     _arguments.check_flag("skip_ignored", skip_ignored)
     given = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
-    sharded = _sharded(
-        _token_options.for_loss(*given), group, vocab_start, num_classes, check_targets
-    )
+    sharded = _sharded(_tokens.for_loss(*given), group, vocab_start, num_classes, check_targets)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    loss: Tensor = linear.from_head(*head, sharded, dtype, False, skip_ignored, out)[0]
+    loss: Tensor = from_head(*head, sharded, dtype, False, skip_ignored, out).picked
     return loss
 
 
@@ -202,7 +197,7 @@ def linear_token_logprobs(
     _check_local("input", input)
     _check_local("linear_weight", linear_weight)
     sharded = _sharded(
-        _token_options.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
+        _tokens.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
     )
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    return TokenStats(*linear.from_head(*head, sharded, None, False, False, out))
+    return _tokens.token_stats(from_head(*head, sharded, None, False, False, out))

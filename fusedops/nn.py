@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._api import slices as _slices
 from ._api import tokens as _tokens
-from ._spec import tokens as _token_options
+from ._spec.tokens import for_loss as _for_loss
 
 __all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LogSoftmax", "LogSumExp", "Softmax"]
 
@@ -95,7 +95,7 @@ def _check(module: torch.nn.Module) -> None:
     """Reports a bad option where it was given, and not at the first call."""
     options = _options_of(module)
     del options["check_targets"]
-    _token_options.for_loss(None, **options)
+    _for_loss(None, **options)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

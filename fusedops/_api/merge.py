@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from fusedops import _C
-from fusedops._spec.frameworks import fx_tracer, is_eager_torch, is_tensor
+from fusedops._spec.frameworks import fx_tracer, is_eager_torch
 from fusedops._spec.merge import Parts
 
-from . import fx as _fx
+from . import fx
+from .front_ends import front_end_of
 
 Array = TypeVar("Array")
 
@@ -17,7 +18,7 @@ def _items(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (tuple, list)) else (value,)
 
 
-@_fx.public
+@fx.public
 def merge_attention(
     outputs: Array | Sequence[Array],
     lses: Array | Sequence[Array],
@@ -37,14 +38,8 @@ def merge_attention(
         result = _C.try_merge_attention(outputs, lses, dim, base)
     if result is None:
         if tracer := fx_tracer(*_items(outputs), *_items(lses), *_items(out), dim, base):
-            return _fx.record(tracer, merge_attention, locals())  # type: ignore[no-any-return]
+            return fx.record(tracer, merge_attention, locals())  # type: ignore[no-any-return]
         parts = Parts(outputs, lses, dim, base, out)
-        if is_tensor(outputs if parts.stacked else outputs[0]):  # type: ignore[index]
-            import fusedops._torch.ops.merge.front_end as front_end
-
-            result = front_end.merge_attention(parts, out)
-        else:
-            from fusedops._arrays import merge as _array_merge
-
-            result = _array_merge.merge_attention(parts, out)
+        first = outputs if parts.stacked else outputs[0]  # type: ignore[index]
+        result = front_end_of(first).merge_attention(parts)
     return result  # type: ignore[no-any-return]

@@ -1,12 +1,13 @@
-"""The public logsumexp, softmax and log_softmax: each finds the front end for its arrays."""
+"""The public logsumexp, softmax and log_softmax."""
 
-from types import ModuleType
 from typing import Any, TypeVar
 
 from fusedops import _C
-from fusedops._spec.frameworks import fx_tracer, is_eager_torch, is_tensor
+from fusedops._spec.frameworks import fx_tracer, is_eager_torch
+from fusedops._spec.slices import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 
-from . import fx as _fx
+from . import fx
+from .front_ends import front_end_of
 
 Array = TypeVar("Array")
 
@@ -29,17 +30,7 @@ def _chosen_dim(dim: Any, axis: Any) -> Any:
     return axis if dim is _REQUIRED else dim
 
 
-def _front_end(input: object) -> ModuleType:
-    if is_tensor(input):
-        import fusedops._torch.ops.slices.front_end as slices
-
-        return slices
-    from fusedops._arrays import slices as _array_slices
-
-    return _array_slices
-
-
-@_fx.public
+@fx.public
 def logsumexp(
     input: Array,
     dim: int | tuple[int, ...] | list[int] = _REQUIRED,
@@ -72,16 +63,14 @@ def logsumexp(
         result = _C.try_logsumexp(input, dims, kept)
     if result is None:
         if tracer := fx_tracer(input, dims, kept, scale, bias, mask, dtype, out):
-            return _fx.record(tracer, logsumexp, locals())  # type: ignore[no-any-return]
-        result = _front_end(input).logsumexp(input, dims, kept, scale, bias, mask, dtype, out)
+            return fx.record(tracer, logsumexp, locals())  # type: ignore[no-any-return]
+        result = front_end_of(input).over_slices(
+            LOGSUMEXP, input, dims, kept, scale, bias, mask, dtype, out
+        )
     return result
 
 
-def _softmax(input: Any, dim: Any, axis: Any, log: bool, *options: Any) -> Any:
-    return _front_end(input).softmax(input, _chosen_dim(dim, axis), log, *options)
-
-
-@_fx.public
+@fx.public
 def softmax(
     input: Array,
     dim: int = _REQUIRED,
@@ -103,12 +92,14 @@ def softmax(
         result = _C.try_softmax(input, dim, False)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
-            return _fx.record(tracer, softmax, locals())  # type: ignore[no-any-return]
-        result = _softmax(input, dim, axis, False, scale, bias, mask, dtype, out)
+            return fx.record(tracer, softmax, locals())  # type: ignore[no-any-return]
+        result = front_end_of(input).over_slices(
+            SOFTMAX, input, _chosen_dim(dim, axis), False, scale, bias, mask, dtype, out
+        )
     return result
 
 
-@_fx.public
+@fx.public
 def log_softmax(
     input: Array,
     dim: int = _REQUIRED,
@@ -127,6 +118,8 @@ def log_softmax(
         result = _C.try_softmax(input, dim, True)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
-            return _fx.record(tracer, log_softmax, locals())  # type: ignore[no-any-return]
-        result = _softmax(input, dim, axis, True, scale, bias, mask, dtype, out)
+            return fx.record(tracer, log_softmax, locals())  # type: ignore[no-any-return]
+        result = front_end_of(input).over_slices(
+            LOG_SOFTMAX, input, _chosen_dim(dim, axis), False, scale, bias, mask, dtype, out
+        )
     return result

@@ -1,36 +1,25 @@
-"""The public operators on logits and on a linear head: each finds the front end for its arrays."""
+"""The public operators on logits and on a linear head."""
 
-from types import ModuleType
 from typing import Any, TypeVar
 
 from fusedops import _C
-from fusedops._spec import tokens as options_of
+from fusedops._spec import tokens as spec
 from fusedops._spec.arguments import check_flag
 from fusedops._spec.chunks import workspace_limit
-from fusedops._spec.frameworks import fx_tracer, is_eager_torch, is_tensor
+from fusedops._spec.frameworks import fx_tracer, is_eager_torch
 from fusedops._spec.tokens import TokenStats
 
-from . import fx as _fx
+from . import fx
+from .front_ends import front_end_of
 
 Array = TypeVar("Array")
-
-
-def _front_end(input: object, linear: bool) -> ModuleType:
-    if not is_tensor(input):
-        from fusedops._arrays import linear as array_linear
-        from fusedops._arrays import tokens as array_tokens
-
-        return array_linear if linear else array_tokens
-    import fusedops._torch as front_ends  # absolute: it runs on every such call
-
-    return front_ends.linear if linear else front_ends.tokens
 
 
 def _are_zero(first: object, second: object) -> bool:
     return type(first) is float and type(second) is float and first == second == 0
 
 
-@_fx.public
+@fx.public
 def cross_entropy(
     input: Array,
     target: Any,
@@ -54,26 +43,26 @@ def cross_entropy(
     target out of range gives a NaN loss, or with `check_targets` a wait and an IndexError.
     """
     if size_average is not None or reduce is not None:
-        reduction = options_of.legacy_reduction(size_average, reduce)
+        reduction = spec.legacy_reduction(size_average, reduce)
     loss: Array
     plain = weight is None and scale is None and softcap is None and dtype is None and out is None
     if plain and check_targets is False and is_eager_torch() and _are_zero(label_smoothing, z_loss):
-        form = options_of.FORMS.get(reduction) if type(reduction) is str else None
+        form = spec.REDUCTIONS.get(reduction) if type(reduction) is str else None
         loss = _C.try_cross_entropy(input, target, ignore_index, form, False)
         if loss is not None:
             return loss
     numbers = ignore_index, label_smoothing, scale, softcap, z_loss
     if tracer := fx_tracer(input, target, weight, out, *numbers):
-        return _fx.record(tracer, cross_entropy, locals())  # type: ignore[no-any-return]
+        return fx.record(tracer, cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
-    tokens = options_of.for_loss(
+    tokens = spec.for_loss(
         target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
     )
-    loss = _front_end(input, False).from_logits(input, tokens, dtype, check_targets, out)[0]
+    loss = front_end_of(input).from_logits(input, tokens, dtype, check_targets, out).picked
     return loss
 
 
-@_fx.public
+@fx.public
 def token_logprobs(
     logits: Any,
     index: Any,
@@ -89,12 +78,12 @@ def token_logprobs(
     that broadcasts to (...). All three results are differentiable.
     """
     if tracer := fx_tracer(logits, index, scale, softcap, out):
-        return _fx.record(tracer, token_logprobs, locals())  # type: ignore[no-any-return]
-    tokens = options_of.for_logprobs(index, scale, softcap, entropy)
-    return TokenStats(*_front_end(logits, False).from_logits(logits, tokens, None, False, out))
+        return fx.record(tracer, token_logprobs, locals())  # type: ignore[no-any-return]
+    tokens = spec.for_logprobs(index, scale, softcap, entropy)
+    return spec.token_stats(front_end_of(logits).from_logits(logits, tokens, None, False, out))
 
 
-@_fx.public
+@fx.public
 def linear_cross_entropy(
     input: Array,
     linear_weight: Any,
@@ -123,19 +112,19 @@ def linear_cross_entropy(
     """
     numbers = ignore_index, label_smoothing, scale, softcap, z_loss
     if tracer := fx_tracer(input, linear_weight, target, linear_bias, weight, out, *numbers):
-        return _fx.record(tracer, linear_cross_entropy, locals())  # type: ignore[no-any-return]
+        return fx.record(tracer, linear_cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
     check_flag("skip_ignored", skip_ignored)
-    tokens = options_of.for_loss(
+    tokens = spec.for_loss(
         target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
     )
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    front_end = _front_end(input, True)
-    loss: Array = front_end.from_head(*head, tokens, dtype, check_targets, skip_ignored, out)[0]
+    results = front_end_of(input).from_head(*head, tokens, dtype, check_targets, skip_ignored, out)
+    loss: Array = results.picked
     return loss
 
 
-@_fx.public
+@fx.public
 def linear_token_logprobs(
     input: Any,
     linear_weight: Any,
@@ -150,7 +139,7 @@ def linear_token_logprobs(
 ) -> TokenStats:
     """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time."""
     if tracer := fx_tracer(input, linear_weight, index, linear_bias, scale, softcap, out):
-        return _fx.record(tracer, linear_token_logprobs, locals())  # type: ignore[no-any-return]
-    tokens = options_of.for_logprobs(index, scale, softcap, entropy)
+        return fx.record(tracer, linear_token_logprobs, locals())  # type: ignore[no-any-return]
+    tokens = spec.for_logprobs(index, scale, softcap, entropy)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    return TokenStats(*_front_end(input, True).from_head(*head, tokens, None, False, False, out))
+    return spec.token_stats(front_end_of(input).from_head(*head, tokens, None, False, False, out))

@@ -1,1 +1,8 @@
 """The front ends for NumPy, CuPy and other DLPack producers."""
+
+from .linear import from_head
+from .merge import merge_attention
+from .slices import over_slices
+from .tokens import from_logits
+
+__all__ = ["from_head", "from_logits", "merge_attention", "over_slices"]

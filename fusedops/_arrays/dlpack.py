@@ -6,12 +6,28 @@ from typing import Any, NamedTuple
 
 from fusedops import _C
 from fusedops._spec.arguments import Shape, check_shape, type_name
+from fusedops._spec.dialect import Dialect
 
-from . import in_flight as _in_flight
+from . import in_flight
 from .libraries import FLOATS, is_bfloat16, library_of, may_be_immutable, numpy_dtype
 
 _CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for device memory and managed memory
+_UNKNOWN_DTYPE = "another dtype"  # as _C.describe has it
 _LEGACY_STREAM = 1  # DLPack's name for stream 0, which CUDA takes too
+
+
+DIALECT = Dialect(
+    boolean="bool",
+    float32="float32",
+    float64="float64",
+    promote=lambda *dtypes: "float64" if "float64" in dtypes else "float32",
+    complex_dtypes=(),
+    index_dtypes=("int32", "int64"),
+    index_dtypes_in_words="int64 or int32",
+    probability_dtypes=(),
+    takes_batch_of_one=False,
+    widens_results=True,
+)
 
 
 class View(NamedTuple):
@@ -20,8 +36,12 @@ class View(NamedTuple):
     predates_versions: bool  # its producer does
     shape: Shape
     dtype: str
-    span: _in_flight.Span
+    span: in_flight.Span
     is_versioned: bool
+
+
+def capsule(view: View | None) -> object:
+    return None if view is None else view.capsule
 
 
 def is_array(value: object) -> bool:
@@ -48,7 +68,7 @@ class _Exported:
 class Call:
     """Exports one call's arrays on one stream, and allocates results in the kind of the first.
 
-    Kernels are launched inside its `with` block, whose end hands the arrays to `_in_flight`.
+    Kernels are launched inside its `with` block, whose end hands the arrays to `in_flight`.
     """
 
     def __init__(self, name: str, first: Any, out: Any) -> None:
@@ -63,7 +83,7 @@ class Call:
             self._scratch_library = library_of(out, "cupy", "torch")
         self.stream = self._current_stream() if self.on_cuda else None
         self._held: list[object] = []
-        self._spans: set[_in_flight.Span] = set()
+        self._spans: set[in_flight.Span] = set()
         self._written_tensors: list[Any] = []
 
     def __enter__(self) -> "Call":
@@ -73,7 +93,7 @@ class Call:
         # After a failure too, since earlier launches may be under way.
         if self.stream and self._held and _C.CUDA_ARCHITECTURES:
             try:
-                _in_flight.hold(self._device, self.stream, self._spans, self._held)
+                in_flight.hold(self._device, self.stream, self._spans, self._held)
             except RuntimeError:
                 if failure is None:  # else the first error says more
                     raise
@@ -134,14 +154,14 @@ class Call:
         source = array.view("uint16") if as_bits else array
         try:
             try:
-                capsule, is_old = source.__dlpack__(max_version=(1, 0), **stream), False
+                exported, is_old = source.__dlpack__(max_version=(1, 0), **stream), False
             except TypeError:  # a producer from before DLPack 1.0
-                capsule, is_old = source.__dlpack__(**stream), True
+                exported, is_old = source.__dlpack__(**stream), True
         except BufferError as error:
             raise BufferError(f"{name} can't be shared through DLPack: {error}") from error
         if as_bits:
-            _C.label_as_bfloat16(capsule)
-        return View(array, capsule, is_old, *_C.describe(capsule))
+            _C.label_as_bfloat16(exported)
+        return View(array, exported, is_old, *_C.describe(exported))
 
     def view(self, name: str, array: Any) -> View:
         _check_is_array(name, array)
@@ -154,6 +174,8 @@ class Call:
         if masked and isinstance(array, masked.MaskedArray):
             raise TypeError(f"{name} is a masked array: expected a plain one, and mask= beside it")
         view = self.view_own(name, array)
+        if view.dtype == _UNKNOWN_DTYPE:  # for errors to name
+            view = view._replace(dtype=str(getattr(array, "dtype", view.dtype)))
         if self.on_cuda:
             # The capsule too: it alone keeps a JAX array's memory after a delete().
             self._held.append(view)
@@ -252,11 +274,3 @@ class Call:
         if library_of(out, "torch"):
             self._written_tensors.append(out)
         return view
-
-
-def promoted(views: list[View]) -> str:
-    """As in PyTorch, 0-d arrays count only when all are."""
-    dtypes = {view.dtype for view in views if view.shape} or {view.dtype for view in views}
-    if len(dtypes) == 1:
-        return dtypes.pop()
-    return "float64" if "float64" in dtypes else "float32"

@@ -1,7 +1,6 @@
 """What is known of array libraries beyond the DLPack protocol."""
 
 import sys
-from numbers import Real
 from typing import Any
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -29,15 +28,6 @@ def numpy_dtype(name: str) -> Any:
     import ml_dtypes
 
     return ml_dtypes.bfloat16
-
-
-def is_scalar(value: Any) -> bool:
-    if isinstance(value, Real):
-        return True
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not isinstance(value, numpy.generic):
-        return False
-    return value.dtype.kind == "b" or is_bfloat16(value.dtype)
 
 
 def may_be_immutable(array: object, predates_versions: bool) -> bool:

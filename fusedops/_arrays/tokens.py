@@ -4,21 +4,12 @@ import math
 from typing import Any
 
 from fusedops import _C
-from fusedops._spec import token_shapes as _token_shapes
-from fusedops._spec import tokens as _token_options
-from fusedops._spec.arguments import MAX_DIMS, Shape, check_shape
-from fusedops._spec.tokens import (
-    FINISH,
-    FORWARD,
-    KERNEL_FIELDS,
-    PARTIAL,
-    Tokens,
-    index_name,
-    is_loss,
-)
+from fusedops._spec import token_shapes
+from fusedops._spec.arguments import Shape
+from fusedops._spec.tokens import FINISH, FORMS, PARTIAL, Classes, Results, Tokens, with_arrays
 
-from .dlpack import Call, View
-from .libraries import is_scalar, library_of
+from .dlpack import DIALECT, Call, View, capsule
+from .libraries import library_of
 
 
 def without_unit_dims(shape: Shape) -> Shape:
@@ -26,79 +17,87 @@ def without_unit_dims(shape: Shape) -> Shape:
     return (0,) if 0 in shape else tuple(size for size in shape if size != 1)
 
 
+def _index_view(call: Call, name: str, index: Any) -> View:
+    is_integer = library_of(index, "numpy", "cupy") and index.dtype.kind in "iu"
+    if is_integer and (index.itemsize < 4 or index.dtype.kind == "u" or not index.dtype.isnative):
+        index = call.converted(index, "int64")
+    return call.view(name, index)
+
+
 class TokenCall:
-    """The arguments beside the logits, checked."""
+    """The arguments beside the logits, checked. `shape` is the tokens'.
 
-    def __init__(self, call: Call, tokens: Tokens, shape: Shape, classes: int) -> None:
-        self._call, self._shape, self._classes = call, shape, classes
-        index, weight, scale = tokens[:3]
-        name = index_name(tokens.form)
-        is_integer = library_of(index, "numpy", "cupy") and index.dtype.kind in "iu"
-        if is_integer and index.dtype not in ("int32", "int64"):
-            index = call.converted(index, "int64")
-        self._index = call.view(name, index)
-        if self._index.dtype not in ("int32", "int64"):
-            given = getattr(index, "dtype", self._index.dtype)
-            raise RuntimeError(f"{name} has dtype {given}: expected int64 or int32")
-        _token_shapes.check_index(self._index.shape, shape, tokens.form)
-        self.picks = math.prod(self._index.shape[len(shape) :])
-        self._is_wide = len(shape) >= _token_options.MOST_DIMS_IN_FP32
-        if weight is not None:
-            weight = self._floats("weight", weight)
-            check_shape("weight", call.view("weight", weight).shape, (classes,))
-        if scale is not None:
-            scale = self._floats("scale", scale)
-            if library := library_of(scale, "numpy", "cupy"):
-                own = _token_shapes.scale_shape(scale.shape, shape)
-                scale = library.broadcast_to(scale.reshape(own), shape).copy()
-        self.tokens = Tokens(index, weight, scale, *tokens[3:])
+    `tokens` has them as arrays, and `exported` and `vocabulary` as C takes them.
+    """
 
-    def _floats(self, name: str, array: Any) -> Any:
-        array = self._call.as_floats(name, array)
-        self._is_wide |= self._call.floats(name, array).dtype == "float64"
-        return array
+    def __init__(
+        self, call: Call, tokens: Tokens, shape: Shape, classes: int, dim: int | None = None
+    ) -> None:
+        self._call, self._shape, self._form = call, shape, FORMS[tokens.form]
+        self._index = index = _index_view(call, self._form.index_name, tokens.indices)
+        weight = None if tokens.weight is None else call.floats("weight", tokens.weight)
+        dim = len(shape) if dim is None else dim
+        logits = (*shape[:dim], classes, *shape[dim:])
+        token_shapes.check_operands(with_arrays(tokens, index, weight, None), logits, dim, DIALECT)
+        scale = None if tokens.scale is None else self._scale_view(tokens.scale)
+        self._dtypes = [each.dtype for each in (weight, scale) if each is not None]
+        self._scale_dtype = scale and scale.dtype
+        self.picks = math.prod(index.shape[len(shape) :])
+        self.tokens = with_arrays(
+            tokens, index.array, weight and weight.array, scale and scale.array
+        )
+        self.exported = with_arrays(tokens, index.capsule, capsule(weight), capsule(scale))
+        self.vocabulary = Classes(0, classes, capsule(weight))
+
+    def _scale_view(self, scale: Any) -> View:
+        view = self._call.floats("scale", scale)
+        own = token_shapes.scale_shape(view.shape, self._shape)
+        library = library_of(view.array, "numpy", "cupy")
+        if library is None:
+            return view
+        whole = library.broadcast_to(view.array.reshape(own), self._shape).copy()
+        return self._call.view("scale", whole)
 
     def check_targets(self) -> None:
-        target = self.tokens.indices
-        on_host = target.get() if library_of(target, "cupy") else target
-        _C.check_indices(
-            self._call.view("target", on_host).capsule, self._classes, self.tokens.ignore_index
-        )
+        target, classes = self.tokens.indices, self.vocabulary.classes
+        on_host = self._call.view("target", target.get() if library_of(target, "cupy") else target)
+        _C.check_indices(on_host.capsule, classes, self.tokens.ignore_index)
 
     def stats_dtype(self, *dtypes: str) -> str:
-        return "float64" if self._is_wide or "float64" in dtypes else "float32"
+        is_wide = token_shapes.works_in_fp64(
+            len(self._shape) + 1, [*dtypes, *self._dtypes], DIALECT
+        )
+        return "float64" if is_wide else "float32"
 
-    def run(self, step: int, input: View, dim: int, tokens: Tokens, *written: View | None) -> None:
-        call = self._call
-        view = call.view_own if step == PARTIAL else call.view
-        arrays = [None if each is None else view("", each).capsule for each in tokens[:3]]
-        given: list[Any] = [
-            input.capsule,
-            dim,
-            *arrays,
-            *tokens[3:KERNEL_FIELDS],
-            step,
-            0,
-            self._classes,
-        ]
-        given += [*[each and each.capsule for each in written], *[None] * (7 - len(written))]
-        _C.tokens(call.allocator, call.stream, *given)
-
-    def results(self, input_dtype: str, dtype: str, fixed: bool, out: Any) -> list[View]:
-        form = self.tokens.form
-        if not is_loss(form):
-            dtype, fixed = self.stats_dtype(input_dtype), True
-        shapes = _token_shapes.result_shapes(self._index.shape, self._shape, form)
-        outs = _token_shapes.named_outs(out, form).items()
+    def results(self, logits_dtype: str, dtype: str, fixed: bool, out: Any) -> list[View]:
+        """In the order of Results, those that the call has."""
+        form, ndim = self._form, len(self._shape) + 1
+        if not form.is_loss:
+            fixed = True
+            dtype = token_shapes.logprobs_dtype(logits_dtype, ndim, self._scale_dtype, DIALECT)
+        shapes = token_shapes.result_shapes(self._index.shape, self._shape, form)
+        outs = token_shapes.named_outs(out, form).items()
         return [
             self._call.result(name, given, shape, dtype, fixed)
             for (name, given), shape in zip(outs, shapes, strict=True)
         ]
 
+    # POSITIONAL: this and `finish` are for the chunk loop in linear.py, and go with it.
+    def run(self, step: int, input: View, dim: int, tokens: Tokens, *written: View | None) -> None:
+        call, is_partial = self._call, step == PARTIAL
+        view = call.view_own if is_partial else call.view
+        arrays = tokens.indices, None, tokens.scale
+        tokens = with_arrays(
+            tokens, *[None if each is None else view("", each).capsule for each in arrays]
+        )
+        results = Results(*map(capsule, written))
+        binding = _C.tokens_partial if is_partial else _C.tokens_finish
+        binding(call.allocator, call.stream, input.capsule, dim, tokens, self.vocabulary, results)
+
     def finish(self, partial: Any, results: list[View]) -> None:
         """`partial` is (fields, tokens). The kernel takes it with two dims before the tokens'."""
         call, shape, tokens = self._call, self._shape, self.tokens
-        if len(shape) + 2 > MAX_DIMS:
+        if len(shape) + 2 > _C.MAX_DIMS:
             dims, shape = len(shape), without_unit_dims(shape)
 
             def squeezed(array: Any) -> Any:
@@ -117,27 +116,32 @@ def first_out(out: Any) -> Any:
 
 
 def with_scalar_as_number(tokens: Tokens) -> Tokens:
-    """For those of NumPy's scalars that don't pass as Python's numbers."""
-    if tokens.scale is None or not is_scalar(tokens.scale):
-        return tokens
-    number = _token_options.for_logprobs(None, float(tokens.scale), None, False).scale_number
-    return tokens._replace(scale=None, scale_number=number)
+    return tokens  # POSITIONAL: the spec has done it, so linear.py need not call this
 
 
-def arrays_of(results: list[View]) -> list[Any]:
-    return [*[each.array for each in results], None][:3]
+def arrays_of(results: list[View]) -> Results:
+    return Results(*[each.array for each in results])
 
 
-def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
-    name = "input" if is_loss(tokens.form) else "logits"
-    with Call(name, logits, first_out(out)) as call:
-        view = call.floats(name, logits)
-        dim = _token_shapes.class_dim(view.shape, tokens.form)
-        shape = _token_shapes.without(view.shape, dim)
-        checked = TokenCall(call, with_scalar_as_number(tokens), shape, view.shape[dim])
+def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Results:
+    form = FORMS[tokens.form]
+    with Call(form.logits_name, logits, first_out(out)) as call:
+        view = call.floats(form.logits_name, logits)
+        dim = token_shapes.class_dim(view.shape, form)
+        shape = token_shapes.without(view.shape, dim)
+        checked = TokenCall(call, tokens, shape, view.shape[dim], dim)
         if check_targets:
             checked.check_targets()
         wanted = view.dtype if dtype is None else call.dtype_name(dtype)
         results = checked.results(view.dtype, wanted, dtype is not None, out)
-        checked.run(FORWARD, view, dim, checked.tokens, *results)
+        written = Results(*[each.capsule for each in results])
+        _C.tokens_forward(
+            call.allocator,
+            call.stream,
+            view.capsule,
+            dim,
+            checked.exported,
+            checked.vocabulary,
+            written,
+        )
     return arrays_of(results)

@@ -20,8 +20,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _C
-from fusedops._api import slices as _slices
-from fusedops._api import tokens as _tokens
+from fusedops._api import slices, tokens
 from fusedops._torch.base import private
 from fusedops._torch.base.hooks import KERNEL_DTYPES
 
@@ -37,7 +36,7 @@ _library: torch.library.Library | None = None
 def _logsumexp(input: Tensor, dim: list[int], keepdim: bool = False) -> Tensor | None:
     if not dim:
         return None
-    return _slices.logsumexp(input, dim[0] if len(dim) == 1 else tuple(dim), keepdim)
+    return slices.logsumexp(input, dim[0] if len(dim) == 1 else tuple(dim), keepdim)
 
 
 def _softmax(
@@ -59,7 +58,7 @@ def _cross_entropy(
     others = [target] if weight is None else [target, weight]
     if target.is_floating_point() or label_smoothing < 0 or not _C.is_direct(*others):
         return None
-    return _tokens.cross_entropy(
+    return tokens.cross_entropy(
         input, target, weight, None, ignore_index, None, _REDUCTIONS[reduction], label_smoothing
     )
 
@@ -67,8 +66,8 @@ def _cross_entropy(
 # Each returns None for a call that it leaves to PyTorch.
 _REPLACEMENTS: dict[str, Callable[..., Tensor | None]] = {
     "logsumexp": _logsumexp,
-    "softmax.int": partial(_softmax, _slices.softmax),
-    "log_softmax.int": partial(_softmax, _slices.log_softmax),
+    "softmax.int": partial(_softmax, slices.softmax),
+    "log_softmax.int": partial(_softmax, slices.log_softmax),
     "cross_entropy_loss": _cross_entropy,
 }
 

@@ -1,15 +1,22 @@
 """Checks on arguments that are the same for every kind of array."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
+from fusedops._C import MAX_DIMS
+
 Shape = tuple[int, ...]
-MAX_DIMS = 64
+LARGEST_FP32 = 2.0**128 - 2.0**104
 
 
 def type_name(value: object) -> str:
     return type(value).__name__
+
+
+def exceeds_fp32(number: float) -> bool:
+    return LARGEST_FP32 < abs(number) < math.inf
 
 
 def index(dim: Any, wanted: str, name: str = "dim") -> int:

@@ -1,4 +1,4 @@
-"""Questions about PyTorch that are answered without importing it."""
+"""Questions about PyTorch and NumPy that are answered without importing them."""
 
 import sys
 from numbers import Real
@@ -28,10 +28,20 @@ def is_tensor(value: object) -> bool:
     return _has_torch() and isinstance(value, _torch.Tensor)
 
 
+def is_array_scalar(value: Any) -> bool:
+    """One real number of NumPy's or ml_dtypes', as a scalar or a 0-d array."""
+    if not hasattr(value, "__array_interface__"):
+        return False
+    return getattr(value, "shape", None) == () and isinstance(value.item(), Real)
+
+
 def is_number(value: object) -> bool:
-    if isinstance(value, (float, int, Real)):
+    if isinstance(value, (float, int)):
         return True
-    return _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))
+    if hasattr(type(value), "__len__"):  # any array
+        return False
+    is_symbol = _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))
+    return is_symbol or isinstance(value, Real) or is_array_scalar(value)
 
 
 def fx_tracer(*values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checks on merge_attention's arguments that are the same for every kind of array."""
+"""merge_attention's arguments and results."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ class Parts:
             raise ValueError(f"base is {base}: expected a number above 1")
         if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
             raise TypeError(f"out is of type {type_name(out)}: expected a pair (output, lse)")
+        self.outs = {} if out is None else {"out[0]": out[0], "out[1]": out[1]}
         self.base, self.dim = float(base), index(dim, "an int")
         self.stacked = not isinstance(outputs, (tuple, list))
         if self.stacked == isinstance(lses, (tuple, list)):

@@ -1,10 +1,17 @@
-"""The shapes that the operators on logits take, with PyTorch's exception types."""
+"""The shapes and dtypes that the operators on logits take and give, with PyTorch's exceptions.
 
+An operand here is anything with a shape and a dtype.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from fusedops._C import FEW_DIMS
+
 from .arguments import Shape, check_shape, type_name
-from .tokens import LOGPROBS_AND_ENTROPY, is_loss, is_reduced
+from .dialect import Dialect, at_least_fp32
+from .tokens import FORMS, Form, Tokens
 
 
 class _MissingDimError(IndexError, RuntimeError):
@@ -15,35 +22,76 @@ class _UnbatchedTargetError(RuntimeError, ValueError):
     """PyTorch's RuntimeError, which programs written for fusedops catch as a ValueError."""
 
 
-def class_dim(shape: Sequence[int], form: int) -> int:
+def class_dim(shape: Sequence[int], form: Form) -> int:
     """PyTorch's loss has the classes on dim 1. The token functions have them last."""
-    if not shape:
-        name = "input" if is_loss(form) else "logits"
-        raise _MissingDimError(f"{name} has no dims: expected a dim of classes")
-    return min(1, len(shape) - 1) if is_loss(form) else len(shape) - 1
+    if len(shape) == 0:
+        raise _MissingDimError(f"{form.logits_name} has no dims: expected a dim of classes")
+    return min(1, len(shape) - 1) if form.is_loss else len(shape) - 1
 
 
 def without(shape: Sequence[int], dim: int) -> Shape:
     return (*shape[:dim], *shape[dim + 1 :])
 
 
-def check_index(shape: Sequence[int], tokens: Shape, form: int, looks_soft: bool = False) -> None:
-    """`looks_soft` says that a lone token's target has the dtype or the shape of probabilities."""
-    shape = tuple(shape)
-    if not is_loss(form):
-        if len(shape) - len(tokens) not in (0, 1) or shape[: len(tokens)] != tokens:
+def _wrong_dtype(index: Any, form: Form, dialect: Dialect) -> RuntimeError:
+    wanted = dialect.index_dtypes_in_words
+    if form.is_loss and dialect.probability_dtypes:
+        wanted += ", or probabilities shaped as the logits"
+    return RuntimeError(f"{form.index_name} has dtype {index.dtype}: expected {wanted}")
+
+
+def _check_target_shape(shape: Shape, tokens: Shape, logits: Shape, is_float: bool) -> None:
+    if len(shape) == len(tokens) and shape == tokens:
+        return
+    if len(tokens) > 1 or len(shape) == 0:
+        wrong_batch = len(shape) == 0 or shape[0] != tokens[0]
+    else:
+        wrong_batch = len(shape) == 1 or (len(tokens) > 0 and shape[0] != tokens[0])
+    error: type[Exception] = ValueError if wrong_batch else RuntimeError
+    if len(tokens) == 0 and (is_float or shape == logits):  # it looks like probabilities
+        error = _UnbatchedTargetError
+    raise error(f"target has shape {list(shape)}: expected {list(tokens)}")
+
+
+def _check_probabilities(tokens: Tokens) -> None:
+    if tokens.group is not None:
+        raise NotImplementedError(
+            "target holds probabilities: across ranks, expected class indices"
+        )
+    if tokens.ignore_index >= 0:
+        raise RuntimeError(
+            f"ignore_index is {tokens.ignore_index}: expected none with probabilities as target"
+        )
+
+
+def _check_index(tokens: Tokens, logits: Shape, wanted: Shape, dialect: Dialect) -> None:
+    index, form = tokens.indices, FORMS[tokens.form]
+    shape, is_float = tuple(index.shape), index.dtype not in dialect.index_dtypes
+    if is_float and index.dtype not in dialect.probability_dtypes:
+        raise _wrong_dtype(index, form, dialect)
+    if not form.is_loss:
+        if len(shape) - len(wanted) not in (0, 1) or shape[: len(wanted)] != wanted:
             raise RuntimeError(
-                f"index has shape {list(shape)}: expected {list(tokens)}, or one more dim"
+                f"index has shape {list(shape)}: expected {list(wanted)}, or one more dim"
             )
-    elif len(shape) != len(tokens) or shape != tokens:
-        if len(tokens) > 1 or not shape:
-            wrong_batch = not shape or shape[0] != tokens[0]
-        else:
-            wrong_batch = len(shape) == 1 or (bool(tokens) and shape[0] != tokens[0])
-        error: type[Exception] = ValueError if wrong_batch else RuntimeError
-        if looks_soft:
-            error = _UnbatchedTargetError
-        raise error(f"target has shape {list(shape)}: expected {list(tokens)}")
+    elif is_float and len(shape) == len(logits) and shape == logits:
+        _check_probabilities(tokens)
+        return
+    elif not (len(wanted) == 0 and dialect.takes_batch_of_one and shape == (1,)):
+        _check_target_shape(shape, wanted, logits, is_float)
+    if is_float:
+        raise _wrong_dtype(index, form, dialect)
+
+
+def check_operands(tokens: Tokens, logits: Shape, dim: int, dialect: Dialect) -> Shape:
+    """Checks the index and the class weights. Returns the tokens' shape."""
+    shape = without(logits, dim)
+    _check_index(tokens, logits, shape, dialect)
+    if tokens.weight is not None:
+        given = tokens.weight.shape
+        # Across ranks, the number of classes is known only after the exchange.
+        check_shape("weight", given, (logits[dim] if tokens.group is None else math.prod(given),))
+    return shape
 
 
 def scale_shape(shape: Sequence[int], tokens: Shape) -> Shape:
@@ -70,17 +118,29 @@ def check_head(
         check_shape("linear_bias", linear_bias, (linear_weight[0],))
 
 
-def result_shapes(index: Sequence[int], tokens: Shape, form: int) -> list[Shape]:
-    if is_loss(form):
-        return [() if is_reduced(form) else tokens]
-    return [tuple(index), *[tokens] * (1 + (form == LOGPROBS_AND_ENTROPY))]
+def works_in_fp64(ndim: int, dtypes: Sequence[Any], dialect: Dialect) -> bool:
+    """The kernels do for logits of `ndim` dims, and arrays of `dtypes` read or written."""
+    return ndim > FEW_DIMS or dialect.float64 in dtypes
 
 
-def named_outs(out: Any, form: int) -> dict[str, Any]:
+def logprobs_dtype(logits: Any, ndim: int, scale: Any, dialect: Dialect) -> Any:
+    """`logits` and `scale` are dtypes."""
+    is_widened = dialect.widens_results and works_in_fp64(ndim, [scale], dialect)
+    return dialect.float64 if is_widened else at_least_fp32(logits, dialect)
+
+
+def result_shapes(index: Sequence[int], tokens: Shape, form: Form) -> list[Shape]:
+    """In the order of `Results`, for those that a call has."""
+    if form.is_loss:
+        return [() if form.is_reduced else tokens]
+    return [tuple(index), tokens, tokens] if form.has_entropy else [tuple(index), tokens]
+
+
+def named_outs(out: Any, form: Form) -> dict[str, Any]:
     """One array for each result, or None for each."""
-    if is_loss(form):
+    if form.is_loss:
         return {"out": out}
-    count = 2 + (form == LOGPROBS_AND_ENTROPY)
+    count = 3 if form.has_entropy else 2
     if out is not None and not isinstance(out, (tuple, list)):
         raise TypeError(f"out is of type {type_name(out)}: expected a tuple of {count} arrays")
     given = [None] * count if out is None else [each for each in out if each is not None]

@@ -1,22 +1,41 @@
-"""The options of the operators on logits, checked alike for every kind of array."""
+"""The records and options of the operators on logits and on a linear head."""
 
 import math
 import warnings
 from typing import Any, NamedTuple
 
-from . import arguments as _arguments
-from .arguments import type_name
+from fusedops._C import EACH_LOSS as EACH_LOSS
+from fusedops._C import LOGPROBS, LOGPROBS_AND_ENTROPY, TOTAL_LOSS
+from fusedops._C import MEAN_LOSS as MEAN_LOSS
+from fusedops._C import PARTIAL_FIELDS as PARTIAL_FIELDS
+
+from . import arguments
+from .arguments import LARGEST_FP32, type_name
 from .frameworks import is_number
 
-# As in csrc/core/token_job.h.
-FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
-EACH_LOSS, MEAN_LOSS, TOTAL_LOSS, LOGPROBS, LOGPROBS_AND_ENTROPY = range(5)
-PARTIAL_FIELDS = 4
-MOST_DIMS_IN_FP32 = 6  # FO_FEW_DIMS
-MOST_DIMS = 64  # FO_MAX_DIMS
-
 DEFAULT_IGNORE_INDEX = -100
-FORMS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
+REDUCTIONS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
+
+
+class Form(NamedTuple):
+    """What a call on logits makes, and its arguments' names."""
+
+    is_loss: bool
+    logits_name: str
+    index_name: str
+    is_reduced: bool = False  # to one number for all tokens
+    is_mean: bool = False
+    has_entropy: bool = False
+
+
+# By the number in `Tokens.form`.
+FORMS = {
+    EACH_LOSS: Form(True, "input", "target"),
+    MEAN_LOSS: Form(True, "input", "target", is_reduced=True, is_mean=True),
+    TOTAL_LOSS: Form(True, "input", "target", is_reduced=True),
+    LOGPROBS: Form(False, "logits", "index"),
+    LOGPROBS_AND_ENTROPY: Form(False, "logits", "index", has_entropy=True),
+}
 
 
 class TokenStats(NamedTuple):
@@ -27,8 +46,11 @@ class TokenStats(NamedTuple):
     entropy: Any  # one for each token, or None unless asked for
 
 
+TokenStats.__module__ = "fusedops"  # for pickles
+
+
 class Tokens(NamedTuple):
-    """All that a pass takes beside the logits. Up to `z_loss`, in the order of `_C.tokens`."""
+    """All that a pass takes beside the logits. C reads this record and the next two by name."""
 
     indices: Any
     weight: Any
@@ -46,10 +68,45 @@ class Tokens(NamedTuple):
     num_classes: int | None = None
 
 
-KERNEL_FIELDS = Tokens._fields.index("group")
+class Classes(NamedTuple):
+    """The vocabulary, of which the logits hold the classes from `first` on."""
+
+    first: int
+    classes: int
+    weight: Any
+
+
+class Results(NamedTuple):
+    """A pass that makes a gradient takes the first three's upstream gradients in their places."""
+
+    picked: Any = None  # the loss, or each index's log-probability
+    lse: Any = None
+    entropy: Any = None
+    stats: Any = None  # what backward needs of each token, or partial states: (fields, *tokens)
+    divisor: Any = None  # of a mean
+
+
+def arrays_of(tokens: Tokens) -> tuple[Any, Any, Any]:
+    return tokens.indices, tokens.weight, tokens.scale
+
+
+def with_arrays(tokens: Tokens, indices: Any, weight: Any, scale: Any) -> Tokens:
+    """As `_replace`, in a third of the time."""
+    _, _, _, *options = tokens
+    return Tokens(indices, weight, scale, *options)
+
+
+def token_stats(results: Results) -> TokenStats:
+    return TokenStats(results.picked, results.lse, results.entropy)
+
+
+def ignored_index(tokens: Tokens) -> int | None:
+    return tokens.ignore_index if FORMS[tokens.form].is_loss else None
+
+
 EQUAL_SHARDS = -1  # as vocab_start
 _FARTHEST_START = 2**62
-_LEAST_FP64, _LEAST_FP32, _MOST_FP32 = 2.0**-1022, 2.0**-126, 2.0**128 - 2.0**104
+_LEAST_FP64, _LEAST_FP32 = 2.0**-1022, 2.0**-126
 
 
 def across(
@@ -60,8 +117,9 @@ def across(
         start = EQUAL_SHARDS
     else:
         start = min(start, _FARTHEST_START) if start >= 0 else max(start - 1, -_FARTHEST_START)
-    fields: list[Any] = [*local[:KERNEL_FIELDS], group, start, check_targets, num_classes]
-    return Tokens(*fields)
+    return local._replace(
+        group=group, vocab_start=start, check_targets=check_targets, num_classes=num_classes
+    )
 
 
 def given_start(vocab_start: int) -> int:
@@ -76,26 +134,14 @@ def _check_fits_fp32(name: str, number: float, least: float, most: float) -> Non
 
 
 def check_range(tokens: Tokens, in_fp64: bool) -> None:
-    """Refuses the numbers that the arithmetic can't hold, as csrc/ops/tokens.c does."""
+    """Refuses the numbers that the arithmetic can't hold, as csrc/ops/tokens does."""
     if in_fp64:
         if 0 < tokens.softcap < _LEAST_FP64:
             raise ValueError(f"softcap is {tokens.softcap:g}: expected {_LEAST_FP64:g} or more")
     elif tokens.softcap != 0 or tokens.scale_number != 1 or tokens.z_loss != 0:
-        _check_fits_fp32("softcap", tokens.softcap, _LEAST_FP32, _MOST_FP32)
-        _check_fits_fp32("scale", tokens.scale_number, 0, _MOST_FP32)
-        _check_fits_fp32("z_loss", tokens.z_loss, 0, _MOST_FP32)
-
-
-def is_loss(form: int) -> bool:
-    return form < LOGPROBS
-
-
-def is_reduced(form: int) -> bool:
-    return form in (MEAN_LOSS, TOTAL_LOSS)
-
-
-def index_name(form: int) -> str:
-    return "target" if is_loss(form) else "index"
+        _check_fits_fp32("softcap", tokens.softcap, _LEAST_FP32, LARGEST_FP32)
+        _check_fits_fp32("scale", tokens.scale_number, 0, LARGEST_FP32)
+        _check_fits_fp32("z_loss", tokens.z_loss, 0, LARGEST_FP32)
 
 
 def _number(name: str, value: Any) -> float:
@@ -139,27 +185,43 @@ def for_loss(
     softcap: Any,
     z_loss: Any,
 ) -> Tokens:
-    if not isinstance(reduction, str) or reduction not in FORMS:
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
     smoothing = _number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise RuntimeError(f"label_smoothing is {smoothing}: expected 0 to 1")
     ignored = DEFAULT_IGNORE_INDEX
     if ignore_index is not None:
-        ignored = _arguments.index(ignore_index, "an int", "ignore_index")
+        ignored = arguments.index(ignore_index, "an int", "ignore_index")
     if not -(2**63) <= ignored < 2**63:
         raise ValueError(f"ignore_index is {ignored}: expected one that fits 64 bits")
     number = 1.0 if scale is None else _finite("scale", scale)
-    form, penalty = FORMS[reduction], _finite("z_loss", z_loss)
+    form, penalty = REDUCTIONS[reduction], _finite("z_loss", z_loss)
     return Tokens(
         target, weight, None, number, _softcap(softcap), form, ignored, smoothing, penalty
     )
 
 
 def for_logprobs(index: Any, scale: Any, softcap: Any, entropy: Any) -> Tokens:
-    _arguments.check_flag("entropy", entropy)
+    arguments.check_flag("entropy", entropy)
     number = 1.0
     if is_number(scale):
         scale, number = None, _finite("scale", scale)
     form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
     return Tokens(index, None, scale, number, _softcap(softcap), form, 0, 0.0, 0.0)
+
+
+# For the linear passes, until they take records. New code has FORMS and the named bindings.
+FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
+
+
+def is_loss(form: int) -> bool:
+    return FORMS[form].is_loss
+
+
+def is_reduced(form: int) -> bool:
+    return FORMS[form].is_reduced
+
+
+def index_name(form: int) -> str:
+    return FORMS[form].index_name

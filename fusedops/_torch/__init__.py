@@ -7,11 +7,8 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 
 from . import shortcuts
 from .base import hooks
-from .ops.linear import front_end as linear
-from .ops.merge import front_end as merge
-from .ops.slices import front_end as slices
-from .ops.tokens import front_end as tokens
+from .calls import from_head, from_logits, merge_attention, over_slices
 
 hooks.bind(shortcuts.APPLIES)
 
-__all__ = ["linear", "merge", "slices", "tokens"]
+__all__ = ["from_head", "from_logits", "merge_attention", "over_slices"]

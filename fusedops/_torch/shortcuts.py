@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import _C
+from fusedops._spec.slices import Scores
 from fusedops._spec.tokens import Tokens
 
 from .base import private
+from .logits.passes import Upstream
 from .ops.slices import logsumexp, softmax
-from .ops.tokens import operators as token_operators
+from .ops.slices.scores import Factor
+from .ops.tokens import operators as tokens
 
 
 class FusedLogsumexp(torch.autograd.Function):
@@ -28,8 +31,10 @@ class FusedLogsumexp(torch.autograd.Function):
             None if is_dynamo_compiling() else _C.try_logsumexp_backward(input, upstream, ctx.dim)
         )
         if result is None:
-            scores = input, None, 1.0, None, None, [ctx.dim % input.ndim]
-            result = logsumexp.gradient(*scores, None, upstream, None, 1.0, input.dtype)
+            dims, factor = [ctx.dim % input.ndim], Factor(None, 1.0, input.dtype)
+            result = logsumexp.gradient(
+                logsumexp.Backward(Scores(input), dims, None, upstream, factor)
+            )
         return result, None, None
 
 
@@ -48,9 +53,8 @@ class FusedSoftmax(torch.autograd.Function):
             None if is_dynamo_compiling() else _C.try_softmax_backward(output, upstream, dim, log)
         )
         if result is None:
-            result = softmax.gradient(
-                output, None, [dim % output.ndim], log, upstream, None, 1.0, output.dtype
-            )
+            dims, factor = [dim % output.ndim], Factor(None, 1.0, output.dtype)
+            result = softmax.gradient(softmax.Backward(output, None, dims, log, upstream, factor))
         return result, None, None
 
 
@@ -69,10 +73,9 @@ class FusedCrossEntropy(torch.autograd.Function):
         if is_dynamo_compiling() or not _C.try_cross_entropy_backward(
             input, target, ignore_index, form, upstream, stats, divisor, result
         ):
-            tokens = Tokens(target, None, None, 1.0, 0.0, form, ignore_index, 0.0, 0.0)
-            result = token_operators.gradient(
-                input, 1, *tokens, stats, divisor, upstream, None, None, True, False
-            )[0]
+            plain = Tokens(target, None, None, 1.0, 0.0, form, ignore_index, 0.0, 0.0)
+            call = tokens.Backward(input, 1, plain, Upstream(stats, divisor, upstream), True, False)
+            result = tokens.gradient(call).logits
         return result, None, None, None
 
 

@@ -26,7 +26,6 @@ HUGGING_FACES = {"_loss_function", "_old_forward", "_original_forward"}
 NOT_PYTORCHS = PYTHONS | HUGGING_FACES | set(vars(Operator))
 ELSEWHERE = {
     "frameworks.py": {"_dynamo_marked_constant"},  # needed before PyTorch is imported
-    "snapshot.py": {"_python_dispatch", "_schema"},
 }
 
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedops._torch.base import private
 
 # Buffers up to this size are saved beforehand, since batch norm, compiled code and custom kernels
 # write without declaring it. Larger ones may be quantised weights.
@@ -22,8 +23,7 @@ _SMALL_BYTES = 2**20
 
 def _written(operator: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[Any]:
     """The arguments that an operator declares it writes to."""
-    schema = getattr(operator, "_schema", None)  # higher-order operators have none
-    for at, argument in enumerate(schema.arguments if schema else ()):
+    for at, argument in enumerate(private.declared_arguments(operator)):
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[at] if at < len(args) else keywords.get(argument.name)
             yield from value if isinstance(value, list | tuple) else [value]
@@ -78,13 +78,13 @@ def _rewrite(memory: Tensor, saved: Tensor) -> None:
         memory.copy_(saved)
 
 
-class _Snapshot(TorchDispatchMode):
+class _Snapshot(private.DispatchMode):  # type: ignore[misc]
     """Notes what a model refers to. As a mode, it copies a tensor to the host before a write."""
 
     supports_higher_order_operators = True
 
     def __init__(self, model: torch.nn.Module, undo: ExitStack) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._undo = undo
         self._unsaved: dict[int, Tensor] = {}  # by the id of the storage, which it keeps alive
         self.cards: set[int] = set()

@@ -1,25 +1,25 @@
 """Rewrites an operator's arguments under vmap, with the batch as a new first dim."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 
-def batch_first(size: int, batch_dims: Sequence[Any], args: Sequence[Any]) -> list[Any]:
-    """Every tensor gets the batch dim, as a view. Lists of dims move one to the right."""
+def batch_first(size: int, batch_dims: Any, value: Any) -> Any:
+    """Every tensor, in records and lists too, gets the batch dim as a view."""
+    if isinstance(value, Tensor):
+        is_shared = batch_dims is None
+        return value.expand(size, *value.shape) if is_shared else value.movedim(batch_dims, 0)
+    if batch_dims is None:
+        return value
+    items = [batch_first(size, dim, each) for dim, each in zip(batch_dims, value, strict=True)]
+    return value._make(items) if hasattr(value, "_make") else items
 
-    def rewritten(arg: Any, batch_dim: Any) -> Any:
-        if isinstance(arg, Tensor):
-            return arg.expand(size, *arg.shape) if batch_dim is None else arg.movedim(batch_dim, 0)
-        return [dim + 1 for dim in arg] if isinstance(arg, (list, tuple)) else arg
 
-    return [rewritten(arg, dim) for arg, dim in zip(args, batch_dims, strict=True)]
-
-
-def align_ranks(args: list[Any], positions: Sequence[int]) -> None:
-    """Pads the tensors that broadcast together, so that their batch dims line up."""
-    present = [i for i in positions if args[i] is not None]
-    ndim = max(args[i].ndim for i in present)
-    for i in present:
-        args[i] = args[i][(slice(None), *[None] * (ndim - args[i].ndim))]
+def aligned(*operands: Tensor | None) -> list[Any]:
+    """Pads tensors that broadcast together, so that their batch dims line up."""
+    ndim = max(each.ndim for each in operands if each is not None)
+    return [
+        None if each is None else each[(slice(None), *[None] * (ndim - each.ndim))]
+        for each in operands
+    ]

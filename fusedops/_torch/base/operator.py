@@ -9,9 +9,14 @@ from torch import Tensor
 from fusedops import _C
 
 from . import private
+from .signature import Signature
 from .tensors import needs_gradient
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
+
+# Both go by the names in the schema. A list of tensors has a list of values.
+Needs = dict[str, Any]
+Gradients = dict[str, Any]
 
 
 def _present(results: Any) -> tuple[Tensor, ...]:
@@ -20,153 +25,192 @@ def _present(results: Any) -> tuple[Tensor, ...]:
 
 
 class Operator:
-    """All the callables take the schema's arguments, by position.
+    """It is called with one record of the type `takes`, as `Signature` describes.
 
-    `allocate` makes the results, for fake tensors too. `launch` takes them after the arguments and
-    fills them. `composed` computes the same from PyTorch's operators. `batched` takes (batch size,
-    batch dims, arguments), and returns the results and their batch dims. Without `save` and
-    `backward`, derivatives come from `composed`. `backward` takes (ctx, which arguments need a
-    gradient, *upstream). If the schema ends in a list of tensors, at position `list_at`, callers
-    and callables see its items as further arguments: autograd.Function does not look into lists.
+    Its results are a record of the type `returns`, or else one tensor, or a list's as a tuple.
+
+    allocate(call)                   makes the results, for fake tensors too
+    launch(call, results)            fills them
+    composed(call)                   computes the same from PyTorch's operators
+    batched(size, batch_dims, call)  the results and their batch dims, under vmap
+    save(ctx, call, results)
+    backward(ctx, needs, upstream)   the Gradients, from one upstream gradient for each result
+
+    Without `batched`, vmap loops. Without the last two, derivatives come from `composed`.
     """
 
     def __init__(
         self,
         schema: str,
         *,
-        allocate: Callable[..., Any],
-        launch: Callable[..., None],
-        composed: Callable[..., Any],
-        batched: Callable[..., Any] | None = None,
-        save: Callable[..., None] | None = None,
-        backward: Callable[..., Any] | None = None,
-        list_at: int | None = None,
+        takes: Any,
+        returns: Any = None,
+        allocate: Callable[[Any], Any],
+        launch: Callable[[Any, Any], object],
+        composed: Callable[[Any], Any],
+        batched: Callable[[int, Any, Any], Any] | None = None,
+        save: Callable[[Any, Any, Any], None] | None = None,
+        backward: Callable[[Any, Needs, Any], Gradients] | None = None,
         tags: tuple[torch.Tag, ...] = (),
     ) -> None:
-        self._list_at = list_at
-        self.composed = composed
-        self._allocate, self._launch = allocate, launch
-        save, backward = save or self._save_all, backward or self._composed_backward
+        self.signature, self.composed = Signature(schema, takes), composed
+        self._returns, self._allocate, self._launch = returns, allocate, launch
+        self._batched = batched or self.one_by_one
+        self._save, self._backward = save or self._save_all, backward or self._composed_backward
 
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-        self._registered = getattr(torch.ops.fusedops, name).default
-        returns = schema.rpartition("->")[2]
-        self._returns_list = "[]" in returns
-        self._returns_tensors = not self._returns_list and "?" not in returns
-        self._register(name, batched or self.one_by_one, save, backward)
+        self.registered = getattr(torch.ops.fusedops, name).default
+        declared = schema.rpartition("->")[2]
+        self._returns_list = "[]" in declared
+        self._returns_tensors = not self._returns_list and "?" not in declared
+        self._register(name)
+        self._make_functions(f"Fused{name.title().replace('_', '')}")
 
-        def run_and_save(ctx: Any, *args: Any) -> Any:
-            results = self.run(*args)
-            save(ctx, args, results)
-            return results
+    def results(self, outputs: Any) -> Any:
+        """From what PyTorch hands over."""
+        if self._returns is not None:
+            return self._returns(*outputs)
+        return tuple(outputs) if self._returns_list else outputs
 
-        def function(**members: Any) -> Any:
-            title = name.title().replace("_", "")
-            members["backward"] = staticmethod(
-                lambda ctx, *upstream: backward(ctx, ctx.needs_input_grad, *upstream)
-            )
-            return type(f"Fused{title}", (torch.autograd.Function,), members)
+    def _outputs(self, results: Any) -> Any:
+        if self._returns is not None:
+            return tuple(results)
+        return list(results) if self._returns_list else results
 
-        # torch.func needs setup_context, but that form binds its signature on every call.
-        self._eager = function(forward=staticmethod(run_and_save))
-        self._transformable = function(
-            forward=staticmethod(lambda *args: self._dispatch(*args)),
-            setup_context=staticmethod(save),
-            generate_vmap_rule=True,
+    def _gradients(self, ctx: Any, needs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
+        """`needs` and the gradients are in the schema's order."""
+        names = self.signature.names
+        is_single = self._returns is None and not self._returns_list
+        found = self._backward(
+            ctx,
+            dict(zip(names, self.signature.padded(needs), strict=True)),
+            upstream[0] if is_single else self.results(upstream),
         )
+        return [found.get(name) for name in names]
 
-    def _spread(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(args) if self._list_at is None else (*args[:-1], *args[-1])
-
-    def _gather(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        at = self._list_at
-        return tuple(args) if at is None else (*args[:at], list(args[at:]))
-
-    def _register(
-        self,
-        name: str,
-        batched: Callable[..., Any],
-        save: Callable[..., None],
-        backward: Callable[..., Any],
-    ) -> None:
-        operator, spread, returns_list = self._registered, self._spread, self._returns_list
-
-        def listed(results: Any) -> Any:
-            return list(results) if returns_list else results
+    def _register(self, name: str) -> None:
+        operator, signature, outputs = self.registered, self.signature, self._outputs
+        record = signature.record
 
         def on_backward(ctx: Any, *upstream: Any) -> Any:
-            upstream = upstream[0] if returns_list else upstream
-            return self._gather(backward(ctx, spread(ctx.needs_input_grad), *upstream))
+            upstream = upstream[0] if self._returns_list else upstream
+            return tuple(self._gradients(ctx, ctx.needs_input_grad, upstream))
+
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            self._save(ctx, record(inputs), self.results(output))
 
         def on_vmap(info: Any, dims: Any, *args: Any) -> Any:
-            return tuple(map(listed, batched(info.batch_size, spread(dims), spread(args))))
+            batch_dims = record(signature.padded(dims))
+            return tuple(map(outputs, self._batched(info.batch_size, batch_dims, record(args))))
 
         for key in ("CPU", "CUDA"):
-            _LIBRARY.impl(name, lambda *args: listed(self.run(*spread(args))), key)
+            _LIBRARY.impl(name, lambda *args: outputs(self.run(record(args))), key)
         torch.library.register_fake(
-            operator, lambda *args: listed(self._allocate(*spread(args))), lib=_LIBRARY
+            operator, lambda *args: outputs(self._allocate(record(args))), lib=_LIBRARY
         )
         torch.library.register_autograd(
-            operator,
-            on_backward,
-            setup_context=lambda ctx, inputs, output: save(ctx, spread(inputs), output),
-            lib=_LIBRARY,
+            operator, on_backward, setup_context=setup_context, lib=_LIBRARY
         )
         torch.library.register_vmap(operator, on_vmap, lib=_LIBRARY)
 
-    def _dispatch(self, *args: Any) -> Any:
-        results = self._registered(*self._gather(args))
-        return tuple(results) if isinstance(results, list) else results
+    def _make_functions(self, name: str) -> None:
+        spread, gathered = self.signature.spread, self.signature.gathered
 
-    def run(self, *args: Any) -> Any:
-        results = self._allocate(*args)
-        self._launch(*args, results)
+        def plain(results: Any) -> Any:
+            return tuple(results) if isinstance(results, (tuple, list)) else results
+
+        def run_and_save(ctx: Any, call: Any, *_: Any) -> Any:
+            results = self.run(call)
+            self._save(ctx, call, results)
+            return plain(results)
+
+        def dispatch(*inputs: Any) -> Any:
+            _, *args = inputs
+            return plain(self.registered(*gathered(args)))
+
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            _, *args = inputs
+            self._save(ctx, self.signature.record(gathered(args)), self.results(output))
+
+        def backward(ctx: Any, *upstream: Any) -> Any:
+            _, *needs = ctx.needs_input_grad
+            return None, *spread(self._gradients(ctx, gathered(needs), upstream))
+
+        def function(**members: Any) -> Any:
+            members["backward"] = staticmethod(backward)
+            return type(name, (torch.autograd.Function,), members)
+
+        # Each takes the call, where it can use that as it is, and then the arguments.
+        self._apply_directly = private.bare_apply(function(forward=staticmethod(run_and_save)))
+        # torch.func needs setup_context, but that form binds its signature on every call.
+        self._transformable = function(
+            forward=staticmethod(dispatch),
+            setup_context=staticmethod(setup_context),
+            generate_vmap_rule=True,
+        )
+
+    def run(self, call: Any) -> Any:
+        results = self._allocate(call)
+        self._launch(call, results)
         return results
 
-    def one_by_one(self, size: int, batch_dims: Sequence[Any], args: Sequence[Any]) -> Any:
+    def _flat(self, call: Any) -> Sequence[Any]:
+        return self.signature.spread(self.signature.arguments(call))
+
+    def _unflat(self, args: Sequence[Any]) -> Any:
+        return self.signature.record(self.signature.gathered(args))
+
+    def one_by_one(self, size: int, batch_dims: Any, call: Any) -> Any:
         """The default for `batched`, for an operator with several results."""
-        pairs = list(zip(args, batch_dims, strict=True))
+        pairs = list(zip(self._flat(call), self._flat(batch_dims), strict=True))
         calls = [
-            self(*[arg if dim is None else arg.select(dim, i) for arg, dim in pairs])
+            self(self._unflat([arg if dim is None else arg.select(dim, i) for arg, dim in pairs]))
             for i in range(size)
         ]
         results = [
             None if each[0] is None else torch.stack(each) for each in zip(*calls, strict=True)
         ]
-        return tuple(results), tuple([None if each is None else 0 for each in results])
+        return self.results(results), [None if each is None else 0 for each in results]
 
-    def _save_all(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in inputs])
-        ctx.options = [None if isinstance(arg, Tensor) else arg for arg in inputs]
+    def _save_all(self, ctx: Any, call: Any, _: Any) -> None:
+        args = self._flat(call)
+        ctx.save_for_backward(*[arg if isinstance(arg, Tensor) else None for arg in args])
+        ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
 
-    def _composed_backward(
-        self, ctx: Any, needs: Sequence[bool], *upstream: Tensor
-    ) -> tuple[Tensor | None, ...]:
+    def _composed_backward(self, ctx: Any, needs: Needs, upstream: Any) -> Gradients:
+        signature = self.signature
         args = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.options, strict=True)]
-        wanted = {i: args[i] for i, needed in enumerate(needs) if needed}
+        is_needed = signature.spread(list(needs.values()))
+        wanted = {i: arg for i, arg in enumerate(args) if is_needed[i]}
 
         def of_wanted(given: dict[int, Tensor]) -> Any:
-            return _present(self.composed(*[given.get(i, arg) for i, arg in enumerate(args)]))
+            call = self._unflat([given.get(i, arg) for i, arg in enumerate(args)])
+            return _present(self.composed(call))
 
-        (gradients,) = torch.func.vjp(of_wanted, wanted)[1](_present(upstream))
-        return tuple(gradients.get(i) for i in range(len(args)))
+        _, pull_back = torch.func.vjp(of_wanted, wanted)  # type: ignore[misc]
+        (found,) = pull_back(_present(upstream))
+        gradients = signature.gathered([found.get(i) for i in range(len(args))])
+        return dict(zip(signature.names, gradients, strict=True))
 
-    def __call__(self, *args: Any) -> Any:
-        compiling = torch.compiler.is_dynamo_compiling()
+    def __call__(self, call: Any) -> Any:
+        signature, compiling = self.signature, torch.compiler.is_dynamo_compiling()
+        args = signature.arguments(call)
         if not compiling:
-            tensors = [arg for arg in args if isinstance(arg, Tensor)]
+            tensors = [args[at] for at in signature.tensors_at if args[at] is not None]
+            if signature.ends_in_list:
+                tensors += args[-1]
             if _C.is_direct(*tensors):
                 if needs_gradient(tensors):
-                    return self._eager.apply(*args)
-                return self.run(*args)
+                    return self.results(self._apply_directly(call, *signature.spread(args)))
+                return self.run(call)
             # is_grads_batched=True loops over the batch, but only over plain tensor results.
             if not self._returns_tensors and any(map(private.is_legacy_batched, tensors)):
-                return self.composed(*args)
+                return self.composed(call)
         if private.is_forward_mode():
-            return self.composed(*args)
+            return self.composed(call)
         if private.are_transforms_active():
             if compiling:
-                return self.composed(*args)
+                return self.composed(call)
             if private.is_under_grad_transform():
-                return self._transformable.apply(*args)
-        return self._dispatch(*args)
+                return self.results(self._transformable.apply(None, *signature.spread(args)))
+        return self.results(self.registered(*args))

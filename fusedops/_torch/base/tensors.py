@@ -1,6 +1,5 @@
 """Checks and questions about tensor arguments that every operator has."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._spec.arguments import type_name
-from fusedops._spec.frameworks import is_number
+from fusedops._spec.arguments import exceeds_fp32, type_name
+from fusedops._spec.dialect import Dialect, promoted
+from fusedops._spec.frameworks import is_array_scalar, is_number
 
 from .hooks import KERNEL_DTYPES
 
+_DTYPES = {dtype for dtype in vars(torch).values() if type(dtype) is torch.dtype}
+_INTEGERS = {each for each in _DTYPES if re.match(r"torch\.u?int(8|\d\d)$", str(each))}
 # Packed, quantized and raw dtypes, which PyTorch can't convert.
-_OPAQUE = {
-    dtype
-    for dtype in vars(torch).values()
-    if type(dtype) is torch.dtype and re.match(r"torch\.(float4|bits|q|u?int[1-7]$)", str(dtype))
-}
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_OPAQUE = {each for each in _DTYPES if re.match(r"torch\.(float4|bits|q|u?int[1-7]$)", str(each))}
 
 
 def check_tensor(name: str, value: Any, first_name: str, first: Tensor) -> None:
@@ -61,25 +58,17 @@ def beside(name: str, operand: Any, input: Tensor) -> Tensor:
     return operand  # type: ignore[no-any-return]
 
 
-def _is_real_array_scalar(value: Any) -> bool:
-    """NumPy's that are no `numbers.Real`: bools, ml_dtypes' floats and 0-d arrays."""
-    if not hasattr(value, "__array_interface__"):
-        return False
-    return getattr(value, "shape", None) == () and is_number(value.item())
-
-
 def from_scalar(name: str, value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
     """A 0-d tensor in the arithmetic's dtype. It is filled, as a copy from the host would wait."""
     if torch.compiler.is_dynamo_compiling() and type_name(value) == "ndarray" and value.ndim == 0:
         # The compiler holds a NumPy scalar as an array, whose value it can't read.
         return beside(name, torch.as_tensor(value).to(dtype), like)
-    if not (is_number(value) or _is_real_array_scalar(value)):
+    if not (is_number(value) or is_array_scalar(value)):
         raise TypeError(f"{name} is of type {type_name(value)}: expected a number or a tensor")
     if isinstance(value, (torch.SymInt, torch.SymFloat)):  # float() would fix a dynamic size
         return like.new_full((), torch.sym_float(value), dtype=dtype)
     number = float(value)
-    is_huge = _LARGEST_FLOAT32 < abs(number) < math.inf
-    return like.new_full((), number, dtype=torch.float64 if is_huge else dtype)
+    return like.new_full((), number, dtype=torch.float64 if exceeds_fp32(number) else dtype)
 
 
 def is_dtensor(*values: Any) -> bool:
@@ -89,13 +78,6 @@ def is_dtensor(*values: Any) -> bool:
         if is_other and isinstance(each, Tensor) and hasattr(each, "device_mesh"):
             return True
     return False
-
-
-def on_dtensors() -> Any:
-    """Imported late, as torch.distributed.tensor takes a second to load."""
-    import fusedops._torch.sharded.dtensors as dtensors
-
-    return dtensors
 
 
 def has_kernel(tensors: Sequence[Tensor]) -> bool:
@@ -116,22 +98,30 @@ def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
     if first.itemsize > 1 and second.itemsize > 1:
         return torch.promote_types(first, second)
     if first.itemsize == second.itemsize:
-        return first if first == second else torch.float32
+        return torch.float32
     return first if first.itemsize > 1 else second
 
 
+DIALECT = Dialect(
+    boolean=torch.bool,
+    float32=torch.float32,
+    float64=torch.float64,
+    promote=_promoted,
+    complex_dtypes={dtype for dtype in _DTYPES if dtype.is_complex},
+    index_dtypes=_INTEGERS,
+    index_dtypes_in_words="integers",
+    probability_dtypes={dtype for dtype in _DTYPES if dtype.is_floating_point},
+    takes_batch_of_one=True,
+    widens_results=False,
+)
+
+
 def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
-    """PyTorch's rule, under which 0-d tensors count only when all are. None for integers."""
+    """None for integers."""
     if len(tensors) == 1 and tensors[0].is_floating_point():
         return tensors[0].dtype
     inexact = [each for each in tensors if each.is_floating_point() or each.is_complex()]
-    if not inexact:
-        return None
-    deciding = [each for each in inexact if each.ndim > 0 or each.is_complex()] or inexact
-    dtype = deciding[0].dtype
-    for each in deciding[1:]:
-        dtype = _promoted(dtype, each.dtype)
-    return dtype
+    return promoted(inexact, DIALECT) if inexact else None
 
 
 def autocast_dtype(dtype: torch.dtype, like: Tensor) -> torch.dtype:

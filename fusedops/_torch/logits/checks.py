@@ -1,19 +1,30 @@
 """The steps that the front ends for logits and for a linear head share."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedops._spec import token_shapes as _token_shapes
-from fusedops._spec.arguments import Shape, check_shape
-from fusedops._spec.tokens import EACH_LOSS, Tokens, index_name, is_loss, is_reduced
+from fusedops import _C
+from fusedops._C import EACH_LOSS
+from fusedops._spec import token_shapes
+from fusedops._spec.arguments import Shape
+from fusedops._spec.tokens import (
+    FORMS,
+    Form,
+    Results,
+    Tokens,
+    ignored_index,
+    token_stats,
+    with_arrays,
+)
 from fusedops._torch.base import outs, private, tensors
 from fusedops._torch.base.composed import working_dtype
-from fusedops._torch.ops.tokens.operators import checked_target
+from fusedops._torch.base.operator import Operator
+from fusedops._torch.base.tensors import DIALECT
 
-from . import composed as composed_tokens
+from . import composed
 
 _NARROW_INTEGERS = (torch.int32, torch.int16, torch.int8, torch.uint16, torch.uint8)
 
@@ -22,20 +33,20 @@ def is_autocasting(like: Tensor) -> bool:
     return not like.is_meta and torch.is_autocast_enabled(like.device.type)
 
 
-def result_dtype(logits: torch.dtype, like: Tensor, form: int, dtype: Any, out: Any) -> torch.dtype:
+def result_dtype(logits: torch.dtype, like: Tensor, form: Form, dtype: Any, out: Any) -> Any:
     tensors.check_dtype(dtype)
-    if logits.is_complex or (is_loss(form) and dtype is None and not logits.is_floating_point):
+    if logits.is_complex or (form.is_loss and dtype is None and not logits.is_floating_point):
         raise NotImplementedError(f"the logits have dtype {logits}: expected real floats")
-    if not is_loss(form):
-        return working_dtype(logits)
-    if isinstance(out, Tensor):
+    if not form.is_loss:
+        return token_shapes.logprobs_dtype(logits, like.ndim, None, DIALECT)
+    if out is not None and isinstance(out, Tensor):
         dtype = tensors.dtype_of_out(out, dtype)
     if dtype is None:
         return torch.float32 if logits.itemsize == 2 and is_autocasting(like) else logits
     if not dtype.is_floating_point:
         name = "out has dtype" if isinstance(out, Tensor) else "dtype is"
         raise NotImplementedError(f"{name} {dtype}: expected a floating-point dtype")
-    return dtype  # type: ignore[no-any-return]
+    return dtype
 
 
 def _floats(name: str, operand: Tensor, working: torch.dtype) -> Tensor:
@@ -46,98 +57,102 @@ def _floats(name: str, operand: Tensor, working: torch.dtype) -> Tensor:
     return operand if is_fine else operand.to(working)
 
 
-def _has_probabilities(tokens: Tokens, logits: Shape) -> bool:
-    target = tokens.indices
-    if not (is_loss(tokens.form) and isinstance(target, Tensor) and target.is_floating_point()):
-        return False
-    return target.ndim == len(logits) and tuple(target.shape) == logits
-
-
-def _checked_index(tokens: Tokens, logits: Shape, shape: Shape) -> Tensor:
-    index: Tensor = tokens.indices
-    if is_loss(tokens.form) and not shape and index.shape == (1,):
-        index = index[0]  # as PyTorch allows
-    looks_soft = len(shape) == 0 and (index.is_floating_point() or tuple(index.shape) == logits)
-    _token_shapes.check_index(index.shape, shape, tokens.form, looks_soft)
+def _for_kernels(index: Tensor, ignore_index: int) -> Tensor:
     if index.dtype == torch.int64:
         return index
-    if index.dtype not in (*_NARROW_INTEGERS, torch.uint32, torch.uint64):
-        also = ", or probabilities shaped as the logits" if is_loss(tokens.form) else ""
-        raise RuntimeError(
-            f"{index_name(tokens.form)} has dtype {index.dtype}: expected integers{also}"
-        )
     # PyTorch compares in the tensor's dtype, so that must hold ignore_index too.
-    if index.dtype in _NARROW_INTEGERS and -(2**31) <= tokens.ignore_index < 2**31:
+    if index.dtype in _NARROW_INTEGERS and -(2**31) <= ignore_index < 2**31:
         return index if index.dtype == torch.int32 else index.int()
     wide = index.long()
     # From 2^63 on it has wrapped: keep it out of range, and apart from ignore_index.
     return torch.where(wide < 0, 2**63 - 1, wide) if index.dtype == torch.uint64 else wide
 
 
-def checked(
-    tokens: Tokens, first: Tensor, logits: Shape, dim: int, dtype: torch.dtype, check_targets: bool
-) -> Tokens:
+def holds_probabilities(checked: Tokens) -> bool:
+    return checked.indices.is_floating_point()  # type: ignore[no-any-return]
+
+
+def checked(tokens: Tokens, first: Tensor, logits: Shape, dim: int, dtype: torch.dtype) -> Tokens:
     """`logits` is their shape, and `dim` that of the classes."""
-    index, weight, scale = tokens[:3]
-    shape, working = _token_shapes.without(logits, dim), working_dtype(dtype, first)
-    tensors.check_tensor(index_name(tokens.form), index, "input", first)
-    is_soft = _has_probabilities(tokens, logits)
-    if is_soft and tokens.group is not None:
-        raise NotImplementedError(
-            "target holds probabilities: across ranks, expected class indices"
-        )
-    if is_soft and tokens.ignore_index >= 0:
-        raise RuntimeError(
-            f"ignore_index is {tokens.ignore_index}: expected none with probabilities as target"
-        )
-    if not is_soft:
-        index = _checked_index(tokens, logits, shape)
+    index, weight, scale, form = tokens.indices, tokens.weight, tokens.scale, FORMS[tokens.form]
+    tensors.check_tensor(form.index_name, index, "input", first)
     if weight is not None:
         tensors.check_tensor("weight", weight, "input", first)
-        # Across ranks, the number of classes is known only after the exchange.
-        check_shape(
-            "weight", weight.shape, (logits[dim] if tokens.group is None else weight.numel(),)
-        )
-        if not is_soft and tensors.needs_gradient([weight]):
+    shape = token_shapes.check_operands(tokens, logits, dim, DIALECT)
+    if not holds_probabilities(tokens):
+        is_batch_of_one = form.is_loss and index.ndim > len(shape)
+        index = _for_kernels(index[0] if is_batch_of_one else index, tokens.ignore_index)
+        if weight is not None and tensors.needs_gradient([weight]):
             raise RuntimeError("weight requires grad: expected constant class weights")
-        weight = _floats("weight", weight, working)
+    if weight is not None:
+        weight = _floats("weight", weight, working_dtype(dtype, first))
     if scale is not None:
+        working = working_dtype(dtype, first)
         if not isinstance(scale, Tensor):
             scale = tensors.from_scalar("scale", scale, first, working)
         scale = _floats("scale", tensors.beside("scale", scale, first), working)
         # In the arithmetic's dtype first, so that its gradient is summed in that.
         scale = (
-            scale.to(working).reshape(_token_shapes.scale_shape(scale.shape, shape)).expand(shape)
+            scale.to(working).reshape(token_shapes.scale_shape(scale.shape, shape)).expand(shape)
         )
-    if check_targets and not is_soft:
-        index = checked_target(index, logits[dim], tokens.ignore_index)
-    return Tokens(index, weight, scale, *tokens[3:])
+    return with_arrays(tokens, index, weight, scale)
+
+
+class _Target(NamedTuple):
+    values: Tensor
+    classes: int
+    ignore_index: int | None
+
+
+def _launch_check(call: _Target, copy: Tensor) -> None:
+    if call.values.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("check_targets is True during graph capture: expected False")
+    _C.check_indices(call.values.cpu(), call.classes, call.ignore_index)
+    copy.copy_(call.values)
+
+
+# It returns a copy, or a compiler would drop it.
+_checked_target: Operator = Operator(
+    "checked_target(Tensor target, SymInt classes, int? ignore_index) -> Tensor",
+    takes=_Target,
+    allocate=lambda call: torch.empty_like(call.values),
+    launch=_launch_check,
+    composed=lambda call: call.values,
+    batched=lambda _, batch_dims, call: (_checked_target(call), batch_dims.values),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+
+
+def in_range(tokens: Tokens, classes: int) -> Tokens:
+    """Waits for the indices, and raises for one that is out of range."""
+    index = _checked_target(_Target(tokens.indices, classes, ignored_index(tokens)))
+    return with_arrays(tokens, index, tokens.weight, tokens.scale)
 
 
 def results_of(
     run: Callable[[Tokens, torch.dtype], Any], tokens: Tokens, dtype: torch.dtype
 ) -> Any:
+    """`run` gives a record with the fields of Results."""
     # Under vmap, one launch can make each token's loss for the whole batch, but not each mean.
-    if is_reduced(tokens.form) and private.are_transforms_active():
-        fields: list[Any] = [*tokens[:5], EACH_LOSS, *tokens[6:]]  # torch.compile has no _replace
-        losses = run(Tokens(*fields), working_dtype(dtype))[0]
-        return composed_tokens.reduced(losses, tokens).to(dtype), None, None
-    results = run(tokens, dtype)[:3]
-    if results[0].dtype == dtype:
+    if FORMS[tokens.form].is_reduced and private.are_transforms_active():
+        losses = run(tokens._replace(form=EACH_LOSS), working_dtype(dtype)).picked
+        return Results(composed.reduced(losses, tokens).to(dtype))
+    results = run(tokens, dtype)
+    if results.picked.dtype == dtype:
         return results
-    return [None if each is None else each.to(dtype) for each in results]
+    return Results(*[None if each is None else each.to(dtype) for each in token_stats(results)])
 
 
-def delivered(results: Sequence[Any], form: int, out: Any) -> Any:
+def delivered(results: Any, form: int, out: Any) -> Any:
     if out is None:
         return results
-    named = _token_shapes.named_outs(out, form)
-    results = results[: len(named)]
+    named = token_shapes.named_outs(out, FORMS[form])
+    made = [each for each in token_stats(results) if each is not None]
     wanted = []
-    for (name, each), result in zip(named.items(), results, strict=True):
+    for (name, each), result in zip(named.items(), made, strict=True):
         tensors.check_tensor(name, each, "input", result)
         if each.dtype != result.dtype:
             raise RuntimeError(f"{name} has dtype {each.dtype}: expected {result.dtype}")
         wanted.append((name, each, tuple(result.shape)))
-    outs.prepare(wanted, results)
-    return [*outs.copied(named, results), None][:3]
+    outs.prepare(wanted, made)
+    return Results(*outs.copied(named, made))

@@ -7,15 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._spec.tokens import (
-    EACH_LOSS,
-    LOGPROBS_AND_ENTROPY,
-    MEAN_LOSS,
-    Tokens,
-    check_range,
-    is_loss,
-)
-from fusedops._torch.base import composed
+from fusedops._spec.tokens import FORMS, Results, Tokens, check_range
+from fusedops._torch.base.composed import Exponentials, working_dtype
 from fusedops._torch.parallel.collectives import gathered, shared, summed
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
@@ -42,18 +35,15 @@ def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
     return torch.where(absent, -math.inf, scores)
 
 
-def _lse(scores: Tensor) -> Tensor:
-    return composed.logsumexp(scores, None, 1, None, None, [-1], False, scores.dtype, False)[0]
-
-
-def _log_softmax(scores: Tensor) -> Tensor:
-    return composed.softmax(scores, None, 1, None, None, [-1], True, scores.dtype)
+def _log_softmax(sums: Exponentials) -> Tensor:
+    return (sums.exponents - sums.log_total()) * sums.defined()
 
 
 def _logprobs_and_lse(scores: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
     group = tokens.group
     if group is None:
-        return _log_softmax(scores), _lse(scores)
+        sums = Exponentials(scores, [-1])
+        return _log_softmax(sums), sums.lse().squeeze(-1)
     values = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf)  # if it has none
     top = gathered(values.amax(-1), group).amax(0)[..., None]
     # A score above all others stays out of the sum, and the others are taken against it. Then
@@ -91,10 +81,11 @@ def divisor_of(tokens: Tokens, dtype: torch.dtype) -> Tensor:
 
 
 def reduced(losses: Tensor, tokens: Tokens) -> Tensor:
-    if tokens.form == EACH_LOSS:
+    form = FORMS[tokens.form]
+    if not form.is_reduced:
         return losses
     total = losses.sum()
-    return mean_of(total, divisor_of(tokens, losses.dtype)) if tokens.form == MEAN_LOSS else total
+    return mean_of(total, divisor_of(tokens, losses.dtype)) if form.is_mean else total
 
 
 def mean_of(total: Tensor, divisor: Tensor) -> Tensor:
@@ -119,42 +110,43 @@ def _loss(logits: Tensor, tokens: Tokens) -> Tensor:
     return reduced(torch.where(counted, losses, 0), tokens)
 
 
-def results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> tuple[Any, Any, Any]:
-    logits = logits.movedim(dim, -1).to(composed.working_dtype(dtype, logits))
-    if is_loss(tokens.form):
-        return _loss(logits, tokens).to(dtype), None, None
+def results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Results:
+    logits = logits.movedim(dim, -1).to(working_dtype(dtype, logits))
+    if FORMS[tokens.form].is_loss:
+        return Results(_loss(logits, tokens).to(dtype))
     (logprobs, lse), index = _logprobs_and_lse(_scores(logits, tokens), tokens), tokens.indices
     picked = _picked(logprobs, index if index.ndim == logits.ndim else index[..., None], tokens)
     entropy = None
-    if tokens.form == LOGPROBS_AND_ENTROPY:
+    if FORMS[tokens.form].has_entropy:
         terms = logprobs.exp() * torch.where(logprobs == -math.inf, 0, logprobs)
         entropy = -_sum_of_shards(terms.sum(-1), tokens)
-    return picked.reshape(index.shape), lse, entropy
+    return Results(picked.reshape(index.shape), lse, entropy)
 
 
 def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     """Against a probability for each class."""
-    working = composed.working_dtype(dtype, logits, tokens.indices)
+    working = working_dtype(dtype, logits, tokens.indices)
     scores = _scores(logits.movedim(dim, -1).to(working), tokens)
     target = tokens.indices.movedim(dim, -1).to(working)
     if tokens.smoothing:
         target = target * (1 - tokens.smoothing) + tokens.smoothing / max(scores.shape[-1], 1)
     if tokens.weight is not None:
         target = target * tokens.weight
-    logprobs = _log_softmax(scores)
+    sums, form = Exponentials(scores, [-1]), FORMS[tokens.form]
+    logprobs = _log_softmax(sums)
     is_absent = (target == 0) & (logprobs == -math.inf)
     losses: Tensor = -(torch.where(is_absent, 0, logprobs) * target).sum(-1)
     if tokens.z_loss:
-        losses = losses + tokens.z_loss * _lse(scores) ** 2
-    if tokens.form != EACH_LOSS:
-        losses = losses.mean() if tokens.form == MEAN_LOSS else losses.sum()
+        losses = losses + tokens.z_loss * sums.lse().squeeze(-1) ** 2
+    if form.is_reduced:
+        losses = losses.mean() if form.is_mean else losses.sum()
     return losses.to(dtype)
 
 
 def logits_of(
     input: Tensor, linear_weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tokens: Tokens
 ) -> Tensor:
-    if is_loss(tokens.form) and tokens.indices.shape == input.shape[:-1]:
+    if FORMS[tokens.form].is_loss and tokens.indices.shape == input.shape[:-1]:
         input = torch.where((tokens.indices != tokens.ignore_index)[..., None], input, 0)
     bias = None if bias is None else bias.to(dtype)
     return torch.nn.functional.linear(
@@ -172,10 +164,10 @@ def pulled_back(
 
     def of_wanted(given: dict[int, Tensor]) -> list[Tensor]:
         outputs = function(*[given.get(i, operand) for i, operand in enumerate(operands)])
-        pairs = zip(outputs, upstream, strict=True)
+        pairs = zip(outputs, upstream, strict=False)  # by-products come last
         return [output.to(each.dtype) for output, each in pairs if each is not None]
 
     chosen = {i: operands[i] for i, is_wanted in enumerate(wanted) if is_wanted}
-    pull_back = torch.func.vjp(of_wanted, chosen)[1]
+    _, pull_back = torch.func.vjp(of_wanted, chosen)  # type: ignore[misc]
     (gradients,) = pull_back([each for each in upstream if each is not None])
     return tuple([gradients.get(i) for i in range(len(operands))])

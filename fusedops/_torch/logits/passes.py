@@ -1,25 +1,35 @@
 """What the operators on logits and on a linear head share: their arguments, results and passes."""
 
 import math
+from collections import namedtuple
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _C
-from fusedops._spec import token_shapes as _token_shapes
-from fusedops._spec import tokens as _token_options
+from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape
-from fusedops._spec.tokens import FINISH, KERNEL_FIELDS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, Tokens
+from fusedops._spec.tokens import (
+    FORMS,
+    FUSED,
+    GRADIENT,
+    Results,
+    Tokens,
+    arrays_of,
+    check_range,
+    with_arrays,
+)
 from fusedops._torch.base.composed import working_dtype
 from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Operator
+from fusedops._torch.base.tensors import DIALECT
 from fusedops._torch.ops.linear import flops
 from fusedops._torch.parallel.collectives import no_forward_mode, sum_in_place
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
-from . import composed as composed_tokens
+from . import composed
 
 # The fields of Tokens. Saved programs lack the last, so it has a default and ends each schema.
 SCHEMA = (
@@ -28,9 +38,6 @@ SCHEMA = (
     "bool check_targets"
 )
 LAST_SCHEMA = "SymInt? num_classes=None"
-FIELDS = len(Tokens._fields)
-SCALE_FIELD = Tokens._fields.index("scale")
-# The loss or the log-probabilities, the LSE, the entropy, the stats and the mean's divisor.
 RESULTS_SCHEMA = "Tensor, Tensor?, Tensor?, Tensor?, Tensor?"
 UPSTREAM_SCHEMA = (
     "Tensor? stats, Tensor? divisor, Tensor? upstream, Tensor? lse_upstream, "
@@ -38,83 +45,48 @@ UPSTREAM_SCHEMA = (
 )
 
 
-class TokenOperator(Operator):
-    """Callers and callables see all the fields of Tokens together, from position `tokens_at`."""
+class Upstream(NamedTuple):
+    """Forward's by-products and its results' gradients. C takes it in the place of Results."""
 
-    def __init__(self, schema: str, tokens_at: int, **parts: Any) -> None:
-        self._last_field = tokens_at + FIELDS - 1
-        self._required = schema.partition("->")[0].count(",")
-        super().__init__(schema, **parts)
+    stats: Any
+    divisor: Any
+    picked: Any
+    lse: Any = None
+    entropy: Any = None
 
-    def _spread(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        at, end = self._last_field, self._required
-        # The dispatcher drops a last argument that has its default.
-        return *args[:at], args[end] if len(args) > end else None, *args[at:end]
-
-    def count_flops_by(self, formula: Callable[..., int]) -> None:
-        """`formula` takes the arguments and then the results, as `launch` does."""
-        flops.register(
-            self._registered.overloadpacket,
-            lambda *args, out_val, **_: formula(*self._spread(args), out_val),
-        )
-
-    def _gather(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        at = self._last_field
-        return *args[:at], *args[at + 1 :], args[at]
+    def gradients(self) -> tuple[Any, Any, Any]:
+        return self.picked, self.lse, self.entropy
 
 
 def stats_dtype(dtype: torch.dtype, logits: Tensor) -> torch.dtype:
     """That of the arithmetic, for results of `dtype`."""
-    has_many_dims = logits.ndim > _token_options.MOST_DIMS_IN_FP32
-    return torch.float64 if has_many_dims else working_dtype(dtype, logits)
+    is_wide = token_shapes.works_in_fp64(logits.ndim, (dtype, logits.dtype), DIALECT)
+    return torch.float64 if is_wide else torch.float32
 
 
-def upstream_dtype(upstream: Sequence[Tensor | None]) -> torch.dtype:
-    return working_dtype(torch.float32, *upstream)
+def upstream_dtype(gradients: Sequence[Tensor | None]) -> torch.dtype:
+    return working_dtype(torch.float32, *gradients)
 
 
 def allocate_results(
     like: Tensor, shape: Shape, tokens: Tokens, dtype: torch.dtype, keep_stats: bool
-) -> tuple[Any, ...]:
+) -> Results:
     """`like` has the logits' number of dims, and is fp64 if they are. `shape` is the tokens'."""
-    working, form = stats_dtype(dtype, like), tokens.form
-    _token_options.check_range(tokens, working == torch.float64)
-    results: list[Tensor | None] = [
-        like.new_empty(each, dtype=dtype if _token_options.is_loss(form) else working)
-        for each in _token_shapes.result_shapes(tokens.indices.shape, shape, form)
+    working, form = stats_dtype(dtype, like), FORMS[tokens.form]
+    check_range(tokens, working == torch.float64)
+    made = [
+        like.new_empty(each, dtype=dtype if form.is_loss else working)
+        for each in token_shapes.result_shapes(tokens.indices.shape, shape, form)
     ]
-    results += [None] * (5 - len(results))
-    if keep_stats:
-        fields = 3 if form == LOGPROBS_AND_ENTROPY or tokens.smoothing else 2
-        results[3] = like.new_empty((fields, *shape), dtype=working)
-        results[4] = like.new_empty((), dtype=working) if form == MEAN_LOSS else None
-    return tuple(results)
+    if not keep_stats:
+        return Results(*made)
+    fields = _C.STAT_EXTRA + 1 if form.has_entropy or tokens.smoothing else _C.STAT_EXTRA
+    stats = like.new_empty((fields, *shape), dtype=working)
+    divisor = like.new_empty((), dtype=working) if form.is_mean else None
+    return Results(*made, stats=stats, divisor=divisor)  # type: ignore[misc]
 
 
-def run(
-    step: int,
-    logits: Tensor,
-    dim: int,
-    tokens: Tokens,
-    vocabulary: Vocabulary,
-    results: Sequence[Tensor | None],
-    gradient: Tensor | None = None,
-    scale_gradient: Tensor | None = None,
-) -> None:
-    """`results` are as allocate_results makes them, or begin with their upstream gradients."""
-    given: list[Any] = [
-        logits,
-        dim,
-        tokens.indices,
-        vocabulary.weight,
-        *tokens[2:KERNEL_FIELDS],
-        step,
-    ]
-    given += [vocabulary.first, vocabulary.classes, *results, gradient, scale_gradient]
-    _C.tokens(workspace, None, *given)
-
-
-def finish(partial: Tensor, tokens: Tokens, vocabulary: Vocabulary, results: Sequence[Any]) -> None:
+def finish(partial: Tensor, tokens: Tokens, vocabulary: Vocabulary, results: Any) -> None:
     """From this rank's partial states, which are (fields, *the tokens' shape)."""
     shape = partial.shape[1:]
     states = vocabulary.exchange(partial.view(len(partial), math.prod(shape)))
@@ -122,20 +94,24 @@ def finish(partial: Tensor, tokens: Tokens, vocabulary: Vocabulary, results: Seq
 
 
 def finish_states(
-    states: Tensor, shape: Shape, tokens: Tokens, vocabulary: Vocabulary, results: Sequence[Any]
+    states: Tensor, shape: Shape, tokens: Tokens, vocabulary: Vocabulary, results: Any
 ) -> None:
     """From every rank's, which are (ranks, fields, tokens). `shape` is the tokens'."""
-    if len(shape) + 2 > _token_options.MOST_DIMS:  # so they stay flat, and the rest follow
+    results = results if hasattr(results, "picked") else Results(*results)  # POSITIONAL
+    if len(shape) + 2 > _C.MAX_DIMS:  # so they stay flat, and the rest follow
 
         def flat(values: Any, at: int = 0) -> Any:
             is_shared = values is None or values.ndim == 0
             return values if is_shared else values.flatten(at, at + len(shape) - 1)
 
-        tokens = tokens._replace(indices=flat(tokens.indices), scale=flat(tokens.scale))
-        results = [*map(flat, results[:3]), flat(results[3], 1), results[4]]
+        tokens = with_arrays(tokens, flat(tokens.indices), tokens.weight, flat(tokens.scale))
+        stats, divisor = flat(results.stats, 1), results.divisor
+        results = Results(
+            flat(results.picked), flat(results.lse), flat(results.entropy), stats, divisor
+        )
     else:
         states = states.view(*states.shape[:2], *shape)
-    run(FINISH, states, 0, tokens, vocabulary, results)
+    _C.tokens_finish(workspace, None, states, 0, tokens, vocabulary, results)
 
 
 def sum_over_shards(gradient: Tensor | None, tokens: Tokens) -> None:
@@ -144,45 +120,134 @@ def sum_over_shards(gradient: Tensor | None, tokens: Tokens) -> None:
         sum_in_place(gradient, tokens.group)
 
 
-def _launch_verdict(width: int, *args: Any) -> None:
-    tokens = Tokens(*args[:-1])
-    args[-1].copy_(Vocabulary(tokens, width).verdict(tokens.indices))
+class _Shard(NamedTuple):
+    width: int
+    tokens: Tokens
 
 
-def _batched_verdict(_: int, batch_dims: Sequence[Any], args: Sequence[Any]) -> Any:
-    width, index, weight, *rest = args
-    weight = weight if batch_dims[2] is None else weight.select(batch_dims[2], 0)
-    return _verdict(width, index, weight, *rest), None
+def _launch_verdict(call: _Shard, verdict: Tensor) -> None:
+    verdict.copy_(Vocabulary(call.tokens, call.width).verdict(call.tokens.indices))
 
 
-_verdict: Operator = TokenOperator(
+def _batched_verdict(_: int, batch_dims: _Shard, call: _Shard) -> Any:
+    tokens, dim = call.tokens, batch_dims.tokens.weight
+    if dim is not None:
+        tokens = tokens._replace(weight=tokens.weight.select(dim, 0))
+    return _verdict(_Shard(call.width, tokens)), None
+
+
+_verdict: Operator = Operator(
     f"shards_verdict(SymInt width, {SCHEMA}, {LAST_SCHEMA}) -> Tensor",
-    1,
-    allocate=lambda _, index, *rest: index.new_empty((), dtype=torch.float32),
+    takes=_Shard,
+    allocate=lambda call: call.tokens.indices.new_empty((), dtype=torch.float32),
     launch=_launch_verdict,
     composed=no_forward_mode,
     batched=_batched_verdict,
 )
 
 
-def composed_results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> list[Any]:
+def composed_results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Results:
     """With the same reports of bad shards as the kernels' exchange gives."""
     if tokens.group is None:
-        return list(composed_tokens.results(logits, dim, tokens, dtype))
-    verdict = _verdict(logits.shape[dim], *tokens[:2], None, *tokens[3:])
-    results = composed_tokens.results(logits, dim, tokens, dtype)
-    return [None if each is None else each * verdict.to(each.dtype) for each in results]
+        return composed.results(logits, dim, tokens, dtype)
+    unscaled = with_arrays(tokens, tokens.indices, tokens.weight, None)
+    verdict = _verdict(_Shard(logits.shape[dim], unscaled))
+    results = composed.results(logits, dim, tokens, dtype)
+    return Results(*[None if each is None else each * verdict.to(each.dtype) for each in results])
+
+
+def save_call(
+    ctx: Any, operands: Sequence[Any], tokens: Tokens, results: Any, *others: Any
+) -> None:
+    """`others` are further results that have no gradient."""
+    by_products = results.stats, results.divisor, *others
+    ctx.mark_non_differentiable(*[each for each in by_products if each is not None])
+    ctx.set_materialize_grads(False)
+    ctx.tokens = with_arrays(tokens, None, None, None)
+    ctx.save_for_backward(*arrays_of(tokens), results.stats, results.divisor, *operands)
+
+
+def has_gradient(upstream: Any) -> bool:
+    return not (upstream.picked is None and upstream.lse is None and upstream.entropy is None)
+
+
+def saved_call(ctx: Any, upstream: Any) -> tuple[list[Any], Tokens, Upstream]:
+    """The operands come first. `upstream` has the results' gradients."""
+    indices, weight, scale, stats, divisor, *operands = ctx.saved_tensors
+    pulled = Upstream(stats, divisor, upstream.picked, upstream.lse, upstream.entropy)
+    return operands, with_arrays(ctx.tokens, indices, weight, scale), pulled
+
+
+# POSITIONAL: all that follows is for ops/linear/operators.py, and goes once that is an Operator of
+# records, as ops/tokens/operators.py is.
+FIELDS, SCALE_FIELD = len(Tokens._fields), Tokens._fields.index("scale")
+
+
+def run(
+    step: int,
+    logits: Tensor,
+    dim: int,
+    tokens: Tokens,
+    vocabulary: Vocabulary,
+    results: Any,
+    gradient: Any = None,
+    scale_gradient: Any = None,
+) -> None:
+    given: Any = workspace, None, logits, dim, tokens, vocabulary, Results(*results)
+    if step == GRADIENT:
+        _C.tokens_backward(*given, gradient, scale_gradient)  # type: ignore[call-arg]
+    elif step == FUSED:
+        _C.tokens_fused(*given, gradient)  # type: ignore[call-arg]
+    else:
+        _C.tokens_partial(*given)
 
 
 def save(ctx: Any, operands: Sequence[Any], tokens: Tokens, by_products: Sequence[Any]) -> None:
-    """`by_products` are the results that have no gradient, from the stats on."""
-    ctx.mark_non_differentiable(*[each for each in by_products if each is not None])
-    ctx.set_materialize_grads(False)
-    ctx.numbers = tokens[3:]
-    ctx.save_for_backward(*operands, *tokens[:3], *by_products[:2])
+    stats, divisor, *others = by_products
+    save_call(ctx, operands, tokens, Results(stats=stats, divisor=divisor), *others)
 
 
 def restore(ctx: Any) -> tuple[list[Any], Tokens, list[Any]]:
-    """The operands, the tokens, and the stats with the divisor."""
-    saved = list(ctx.saved_tensors)
-    return saved[:-5], Tokens(*saved[-5:-2], *ctx.numbers), saved[-2:]
+    operands, tokens, pulled = saved_call(ctx, Results())
+    return operands, tokens, [pulled.stats, pulled.divisor]
+
+
+class TokenOperator:
+    def __init__(self, schema: str, tokens_at: int, **parts: Any) -> None:
+        head, _, tail = schema.partition(") ->")
+        names = [each.split()[-1] for each in head.split(",")][:-1]
+        names.insert(tokens_at + FIELDS - 1, "num_classes")
+        self._takes: Any = namedtuple("Call", names)  # type: ignore[misc]
+        self._takes.__annotations__ = dict.fromkeys(names, Any)
+        outputs = [*Results._fields, "a", "b", "c", "d"][: tail.count(",") + 1]
+        returns: Any = namedtuple("Outputs", outputs)  # type: ignore[misc]
+
+        def backward(ctx: Any, needs: Any, upstream: Any) -> Any:
+            gradients = parts["backward"](ctx, [needs[name] for name in names], *upstream)
+            return dict(zip(names, gradients, strict=True))
+
+        self._operator = Operator(
+            schema,
+            takes=self._takes,
+            returns=returns,
+            allocate=lambda call: returns(*parts["allocate"](*call)),
+            launch=lambda call, results: parts["launch"](*call, results),
+            composed=lambda call: returns(*parts["composed"](*call)[: len(outputs)]),
+            save=parts.get("save"),
+            backward=backward if "backward" in parts else None,
+        )
+
+    def __call__(self, *args: Any) -> Any:
+        return self._operator(self._takes(*args))
+
+    def run(self, *args: Any) -> Any:
+        return self._operator.run(self._takes(*args))
+
+    def composed(self, *args: Any) -> Any:
+        return self._operator.composed(self._takes(*args))
+
+    def count_flops_by(self, formula: Callable[..., int]) -> None:
+        flops.register(
+            self._operator.registered.overloadpacket,
+            lambda *args, out_val, **_: formula(*self._operator.signature.record(args), out_val),
+        )

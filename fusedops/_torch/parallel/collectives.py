@@ -6,7 +6,7 @@ into the other has for its gradient the one that turns it back.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -34,53 +34,69 @@ def no_forward_mode(*_: Any) -> Tensor:
     raise NotImplementedError("forward-mode AD can't cross ranks: expected reverse mode")
 
 
+class _Call(NamedTuple):
+    values: Tensor
+    group: str
+
+
+_Collective = Callable[[Tensor, str], Tensor]
+
+
 def _collective(
     name: str,
     shape: Callable[[Tensor, int], Any],
     launch: Callable[[Tensor, str, Tensor], Any],
-    transposed: Callable[[], Operator],
-    batch_dims: tuple[int, int] = (0, 0),
-) -> Operator:
-    def batched(_: int, dims: Any, args: Any) -> Any:
-        return operator(args[0].movedim(dims[0], batch_dims[0]), args[1]), batch_dims[1]
+    transposed: Callable[[], _Collective],
+    batch_in: int = 0,
+    batch_out: int = 0,
+) -> _Collective:
+    def collective(values: Tensor, group: str) -> Tensor:
+        return operator(_Call(values, group))  # type: ignore[no-any-return]
 
-    def save(ctx: Any, inputs: Any, _: Tensor) -> None:
-        ctx.group = inputs[1]
+    def allocate(call: _Call) -> Tensor:
+        return call.values.new_empty(shape(call.values, process_group(call.group).size()))
 
-    operator: Operator = Operator(
+    def batched(_: int, batch_dims: Any, call: _Call) -> Any:
+        return collective(call.values.movedim(batch_dims.values, batch_in), call.group), batch_out
+
+    def save(ctx: Any, call: _Call, _: Tensor) -> None:
+        ctx.group = call.group
+
+    operator = Operator(
         f"{name}(Tensor values, str group) -> Tensor",
-        allocate=lambda values, group: values.new_empty(shape(values, process_group(group).size())),
-        launch=launch,
+        takes=_Call,
+        allocate=allocate,
+        launch=lambda call, result: launch(call.values, call.group, result),
         composed=no_forward_mode,
         batched=batched,
         save=save,
-        backward=lambda ctx, _, upstream: (transposed()(upstream, ctx.group), None),
+        backward=lambda ctx, _, upstream: {"values": transposed()(upstream, ctx.group)},
     )
-    return operator
+    return collective
 
 
 # From local to replicated, and back: with a first dim for the ranks, or summed over them.
-gathered: Operator = _collective(
+gathered: _Collective = _collective(
     "gathered",
     lambda values, size: (size, *values.shape),
     lambda values, group, result: gather_into(result, values, group),
     lambda: own_part,
-    (0, 1),
+    batch_out=1,
 )
-own_part: Operator = _collective(
+own_part: _Collective = _collective(
     "own_part",
     lambda values, _: values.shape[1:],
     lambda values, group, result: result.copy_(values[process_group(group).rank()]),
     lambda: gathered,
-    (1, 0),
+    batch_in=1,
 )
-summed: Operator = _collective(
+summed: _Collective = _collective(
     "summed",
     lambda values, _: values.shape,
     lambda values, group, result: sum_in_place(result.copy_(values), group),
     lambda: shared,
 )
-shared: Operator = _collective(
+shared: _Collective = _collective(
     "shared",
     lambda values, _: values.shape,
     lambda values, _, result: result.copy_(values),

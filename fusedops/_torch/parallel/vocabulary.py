@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.chunks import too_little_workspace
-from fusedops._spec.tokens import EQUAL_SHARDS, Tokens, given_start, is_loss
+from fusedops._spec.tokens import EQUAL_SHARDS, Tokens, given_start, ignored_index
 from fusedops._torch.base.private import process_group
 
 from .collectives import gather_into
@@ -118,8 +118,7 @@ class Vocabulary:
                 f"input requires grad on rank {sums.index(1)} but not on rank {sums.index(0)}: "
                 "expected the same on every rank"
             )
-        ignored = tokens.ignore_index if is_loss(tokens.form) else None
-        _C.check_indices(tokens.indices.cpu(), classes, ignored)
+        _C.check_indices(tokens.indices.cpu(), classes, ignored_index(tokens))
 
 
 def _are_whole(shards: Tensor) -> Tensor:

@@ -1,121 +1,168 @@
 """logsumexp and its gradient as PyTorch operators."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.arguments import reduced_shape
-from fusedops._torch.base import composed
-from fusedops._torch.base.batching import align_ranks, batch_first
+from fusedops._spec.slices import Scores, shape_of
+from fusedops._torch.base.batching import batch_first
+from fusedops._torch.base.composed import Exponentials
 from fusedops._torch.base.hooks import workspace
-from fusedops._torch.base.operator import Operator
+from fusedops._torch.base.operator import Gradients, Needs, Operator
+from fusedops._torch.base.tensors import needs_gradient
 
-from . import scores
+from .scores import (
+    FACTOR_SCHEMA,
+    SCHEMA,
+    Factor,
+    Request,
+    after_batch,
+    aligned_scores,
+    arithmetic_dtype,
+    composed_product,
+    composed_scores,
+    operand_gradients,
+    remember_operands,
+)
+
+# Up to this length, backward finds a slice's maximum and sum again for less than storing them.
+_LONGEST_RECOMPUTED = 128
 
 
-def _allocate(
-    input: Tensor,
-    scale: Tensor | None,
-    number: float,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    dims: Sequence[int],
-    keepdim: bool,
-    dtype: torch.dtype,
-    keep_stats: bool,
-) -> tuple[Tensor, Tensor | None]:
-    shape = reduced_shape(scores.shape_of(input, scale, bias, mask), dims, keepdim)
-    result = input.new_empty(shape, dtype=dtype)
-    if not keep_stats:
-        return result, None
-    return result, input.new_empty(
-        (2, *shape), dtype=composed.working_dtype(dtype, input, scale, bias)
+class Forward(NamedTuple):
+    scores: Scores
+    dims: list[int]
+    keepdim: bool
+    dtype: torch.dtype
+    keep_stats: bool
+
+
+class Results(NamedTuple):
+    lse: Any
+    stats: Any = None  # each slice's maximum and sum, along a first dim
+
+
+class Backward(NamedTuple):
+    scores: Scores
+    dims: list[int]
+    stats: Any
+    upstream: Tensor
+    factor: Factor
+
+
+def _is_short(request: Request) -> bool:
+    short = math.prod([request.shape[dim] for dim in request.dims]) <= _LONGEST_RECOMPUTED
+    if torch.compiler.is_compiling():
+        # A plain comparison would split a dynamic size into two graphs.
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(short)
+    return bool(short)
+
+
+def logsumexp(request: Request) -> Any:
+    keep_stats = needs_gradient(request.floats) and (
+        len(request.dims) > 1 or not _is_short(request)
     )
+    call = Forward(request.scores, request.dims, request.keepdim, request.dtype, keep_stats)
+    return (forward(call) if request.has_kernel() else _composed(call)).lse
 
 
-def _launch(*args: Any) -> None:
-    result, stats = args[-1]
-    _C.logsumexp(workspace, None, *args[:6], stats, result)  # type: ignore[call-arg]
+def _allocate(call: Forward) -> Results:
+    scores = call.scores
+    shape = reduced_shape(shape_of(scores), call.dims, call.keepdim)
+    lse, stats = scores.input.new_empty(shape, dtype=call.dtype), None
+    if call.keep_stats:
+        stats = scores.input.new_empty((2, *shape), dtype=arithmetic_dtype(scores, call.dtype))
+    return Results(lse, stats)
 
 
-def _batched(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> Any:
-    args = batch_first(size, batch_dims, given)
-    align_ranks(args, scores.POSITIONS)
-    result, stats = forward(*args)
-    return (result, stats), (0, None if stats is None else 1)
+def _launch(call: Forward, results: Results) -> None:
+    _C.logsumexp(workspace, None, *call.scores, call.dims, results.stats, results.lse)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
-    input, scale, _, bias, mask = inputs[:5]
-    stats = output[1]
-    if stats is not None:
-        ctx.mark_non_differentiable(stats)
+def _composed(call: Forward) -> Results:
+    lse = Exponentials(composed_scores(call.scores, call.dtype), call.dims).lse().to(call.dtype)
+    return Results(lse if call.keepdim or not call.dims else lse.squeeze(list(call.dims)))
+
+
+def _batched(size: int, batch_dims: Forward, call: Forward) -> Any:
+    scores, _ = aligned_scores(batch_first(size, batch_dims.scores, call.scores))
+    results = forward(call._replace(scores=scores, dims=after_batch(call.dims)))
+    return results, Results(0, None if results.stats is None else 1)
+
+
+def _save(ctx: Any, call: Forward, results: Results) -> None:
+    input, scale, _, bias, mask = call.scores
+    if results.stats is not None:
+        ctx.mark_non_differentiable(results.stats)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(input, scale, bias, mask, stats)
-    scores.remember_operands(ctx, inputs)
+    ctx.save_for_backward(input, scale, bias, mask, results.stats)
+    remember_operands(ctx, call.scores, call.dims)
 
 
-def _backward(
-    ctx: Any, needs: Sequence[bool], upstream: Tensor | None, _: object
-) -> tuple[Tensor | None, ...]:
-    if upstream is None:
-        return (None,) * len(needs)
+def _backward(ctx: Any, needs: Needs, upstream: Results) -> Gradients:
+    if upstream.lse is None:
+        return {}
     input, scale, bias, mask, stats = ctx.saved_tensors
-    operands = input, scale, ctx.scale_number, bias, mask, ctx.dims, stats, upstream
-    return scores.operand_gradients(
-        ctx, needs, input, scale, upstream, lambda *factor: gradient(*operands, *factor)
+    scores = Scores(input, scale, ctx.scale_number, bias, mask)
+
+    def times(factor: Factor) -> Any:
+        return gradient(Backward(scores, ctx.dims, stats, upstream.lse, factor))
+
+    return operand_gradients(ctx, needs, input, scale, upstream.lse, times)
+
+
+def _allocate_gradient(call: Backward) -> Any:
+    input, shape = call.scores.input, shape_of(call.scores)
+    if shape == input.shape:
+        return torch.empty_like(input, dtype=call.factor.dtype)
+    return input.new_empty(shape, dtype=call.factor.dtype)
+
+
+def _launch_gradient(call: Backward, result: Tensor) -> None:
+    scores, dims, stats, upstream, factor = call
+    if stats is None and len(dims) > 1:  # a graph that was traced with no gradient in mind
+        stats = forward.run(Forward(scores, dims, False, upstream.dtype, True)).stats
+    _C.logsumexp_backward(
+        workspace, None, *scores, dims, stats, upstream, factor.tensor, factor.number, result
     )
 
 
-def _allocate_gradient(
-    input: Tensor,
-    scale: Tensor | None,
-    number: float,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    *rest: Any,
-) -> Tensor:
-    shape = scores.shape_of(input, scale, bias, mask)
-    if shape == input.shape:
-        return torch.empty_like(input, dtype=rest[-1])
-    return input.new_empty(shape, dtype=rest[-1])
+def _composed_gradient(call: Backward) -> Tensor:
+    sums = Exponentials(composed_scores(call.scores, call.upstream.dtype), call.dims)
+    weight = torch.where(sums.is_empty, 0, call.upstream.reshape(sums.total.shape)) / sums.total
+    return composed_product(sums.terms * weight, call.factor, call.scores.mask)
 
 
-def _launch_gradient(*args: Any) -> None:
-    *operands, dims, stats, upstream, factor, factor_number, _, result = args
-    if stats is None and len(dims) > 1:  # a graph that was traced with no gradient in mind
-        stats = forward.run(*operands, dims, False, upstream.dtype, True)[1]
-    _C.logsumexp_backward(
-        workspace, None, *operands, dims, stats, upstream, factor, factor_number, result
-    )  # type: ignore[call-arg]
-
-
-def _batched_gradient(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> Any:
-    stats, factor = 6, 8
-    args = batch_first(size, batch_dims, given)
-    align_ranks(args, (*scores.POSITIONS, factor))
-    if args[stats] is not None:
-        args[stats] = args[stats].transpose(0, 1)
-    return gradient(*args), 0
+def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
+    scores, dims, stats, upstream, factor = batch_first(size, batch_dims, call)
+    scores, tensor = aligned_scores(scores, factor.tensor)
+    stats = None if stats is None else stats.transpose(0, 1)
+    factor = factor._replace(tensor=tensor)
+    return gradient(Backward(scores, after_batch(dims), stats, upstream, factor)), 0
 
 
 forward = Operator(
-    f"logsumexp({scores.SCHEMA}, bool keepdim, ScalarType dtype, bool keep_stats)"
-    " -> (Tensor, Tensor?)",
+    f"logsumexp({SCHEMA}, bool keepdim, ScalarType dtype, bool keep_stats) -> (Tensor, Tensor?)",
+    takes=Forward,
+    returns=Results,
     allocate=_allocate,
     launch=_launch,
-    composed=composed.logsumexp,
+    composed=_composed,
     batched=_batched,
     save=_save,
     backward=_backward,
 )
 gradient = Operator(
-    f"logsumexp_backward({scores.SCHEMA}, Tensor? stats, {scores.FACTOR_SCHEMA}) -> Tensor",
+    f"logsumexp_backward({SCHEMA}, Tensor? stats, {FACTOR_SCHEMA}) -> Tensor",
+    takes=Backward,
     allocate=_allocate_gradient,
     launch=_launch_gradient,
-    composed=composed.logsumexp_backward,
+    composed=_composed_gradient,
     batched=_batched_gradient,
 )

@@ -1,86 +1,158 @@
 """softmax, log_softmax and their gradient as PyTorch operators."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusedops import _C
-from fusedops._torch.base import composed
-from fusedops._torch.base.batching import align_ranks, batch_first
+from fusedops._spec.slices import Scores, shape_of
+from fusedops._torch.base.batching import aligned, batch_first
+from fusedops._torch.base.composed import Exponentials, sum_over, working_dtype
 from fusedops._torch.base.hooks import workspace
-from fusedops._torch.base.operator import Operator
+from fusedops._torch.base.operator import Gradients, Needs, Operator
 
-from . import scores
-
-
-def _allocate(
-    input: Tensor,
-    scale: Tensor | None,
-    number: float,
-    bias: Tensor | None,
-    mask: Tensor | None,
-    *rest: Any,
-) -> Tensor:
-    return input.new_empty(scores.shape_of(input, scale, bias, mask), dtype=rest[-1])
-
-
-def _launch(*args: Any) -> None:
-    *operands, _dtype, result = args
-    _C.softmax(workspace, None, *operands, result)  # type: ignore[call-arg]
+from .scores import (
+    FACTOR_SCHEMA,
+    SCHEMA,
+    Factor,
+    Request,
+    after_batch,
+    aligned_scores,
+    composed_product,
+    composed_scores,
+    masked,
+    operand_gradients,
+    remember_operands,
+)
 
 
-def _batched(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> Any:
-    args = batch_first(size, batch_dims, given)
-    align_ranks(args, scores.POSITIONS)
-    return forward(*args), 0
+class Forward(NamedTuple):
+    scores: Scores
+    dims: list[int]
+    log: bool
+    dtype: torch.dtype
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    input, scale, _, _, mask, _, ctx.log, _ = inputs
+class Backward(NamedTuple):
+    result: Tensor
+    mask: Any
+    dims: list[int]
+    log: bool
+    upstream: Tensor
+    factor: Factor
+
+
+def softmax(request: Request, log: bool = False) -> Any:
+    call = Forward(request.scores, request.dims, log, request.dtype)
+    return forward(call) if request.has_kernel() else _composed(call)
+
+
+def log_softmax(request: Request) -> Any:
+    return softmax(request, log=True)
+
+
+def _allocate(call: Forward) -> Any:
+    return call.scores.input.new_empty(shape_of(call.scores), dtype=call.dtype)
+
+
+def _launch(call: Forward, result: Tensor) -> None:
+    _C.softmax(workspace, None, *call.scores, call.dims, call.log, result)
+
+
+def _infinite_slope(input: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Zeros, with the derivative by `scale` that `composed_scores` leaves out of infinite entries.
+
+    As in the kernels, it makes 0 of a gradient of 0 and infinity of any other. Three finite factors
+    do that, where one infinite factor would make NaN of the 0.
+    """
+    input, scale = input.detach().to(dtype), scale.to(dtype)
+    largest = torch.finfo(dtype).max
+    steep = torch.where(input.isinf(), input.clamp(-largest, largest), 0)
+    zeros = torch.where(input.isinf() & scale.isfinite(), scale - scale.detach(), 0)
+    return zeros * steep * steep * steep
+
+
+def _composed(call: Forward) -> Tensor:
+    input, scale, _, _, mask = call.scores
+    values = composed_scores(call.scores, call.dtype)
+    if mask is not None:
+        emptied = sum_over(mask.expand(values.shape), call.dims) == 0
+        values = torch.where(emptied, 0, values)
+    sums = Exponentials(values, call.dims)
+    result = sums.exponents - sums.log_total() if call.log else sums.terms / sums.total
+    if call.log and scale is not None:
+        result = result + _infinite_slope(input, scale, values.dtype)
+    return masked(result * sums.defined(), mask, -math.inf if call.log else 0).to(call.dtype)
+
+
+def _batched(size: int, batch_dims: Forward, call: Forward) -> Any:
+    scores, _ = aligned_scores(batch_first(size, batch_dims.scores, call.scores))
+    return forward(call._replace(scores=scores, dims=after_batch(call.dims))), 0
+
+
+def _save(ctx: Any, call: Forward, result: Tensor) -> None:
+    input, scale, _, _, mask = call.scores
     # As in PyTorch, the result is saved and the input may be freed, unless a scale may need it.
-    ctx.save_for_backward(output, None if scale is None else input, scale, mask)
-    scores.remember_operands(ctx, inputs)
+    ctx.save_for_backward(result, None if scale is None else input, scale, mask)
+    ctx.log = call.log
+    remember_operands(ctx, call.scores, call.dims)
 
 
-def _backward(ctx: Any, needs: Sequence[bool], upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients:
     result, input, scale, mask = ctx.saved_tensors
-    operands = result, mask, ctx.dims, ctx.log, upstream
-    return scores.operand_gradients(
-        ctx, needs, input, scale, upstream, lambda *factor: gradient(*operands, *factor)
+
+    def times(factor: Factor) -> Any:
+        return gradient(Backward(result, mask, ctx.dims, ctx.log, upstream, factor))
+
+    return operand_gradients(ctx, needs, input, scale, upstream, times)
+
+
+def _allocate_gradient(call: Backward) -> Tensor:
+    return call.result.new_empty(call.result.shape, dtype=call.factor.dtype)
+
+
+def _launch_gradient(call: Backward, out: Tensor) -> None:
+    result, mask, dims, log, upstream, factor = call
+    _C.softmax_backward(
+        workspace, None, result, mask, dims, log, upstream, factor.tensor, factor.number, out
     )
 
 
-def _allocate_gradient(result: Tensor, *rest: Any) -> Tensor:
-    return result.new_empty(result.shape, dtype=rest[-1])
+def _composed_gradient(call: Backward) -> Tensor:
+    working = working_dtype(call.factor.dtype, call.result)
+    result, upstream = call.result.to(working), masked(call.upstream.to(working), call.mask, 0)
+    if call.log:
+        values = upstream - result.exp() * sum_over(upstream, call.dims)
+    else:
+        values = result * (upstream - sum_over(upstream * result, call.dims))
+    return composed_product(values, call.factor, call.mask)
 
 
-def _launch_gradient(*args: Any) -> None:
-    *operands, _dtype, result = args
-    _C.softmax_backward(workspace, None, *operands, result)  # type: ignore[call-arg]
-
-
-def _batched_gradient(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> Any:
-    result, mask, upstream, factor = 0, 1, 4, 5
-    args = batch_first(size, batch_dims, given)
-    align_ranks(args, (result, mask, upstream, factor))
-    return gradient(*args), 0
+def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
+    result, mask, dims, log, upstream, factor = batch_first(size, batch_dims, call)
+    result, mask, upstream, tensor = aligned(result, mask, upstream, factor.tensor)
+    factor = factor._replace(tensor=tensor)
+    return gradient(Backward(result, mask, after_batch(dims), log, upstream, factor)), 0
 
 
 forward = Operator(
-    f"softmax({scores.SCHEMA}, bool log, ScalarType dtype) -> Tensor",
+    f"softmax({SCHEMA}, bool log, ScalarType dtype) -> Tensor",
+    takes=Forward,
     allocate=_allocate,
     launch=_launch,
-    composed=composed.softmax,
+    composed=_composed,
     batched=_batched,
     save=_save,
     backward=_backward,
 )
 gradient = Operator(
-    "softmax_backward(Tensor result, Tensor? mask, int[] dims, bool log, "
-    f"{scores.FACTOR_SCHEMA}) -> Tensor",
+    f"softmax_backward(Tensor result, Tensor? mask, int[] dims, bool log, {FACTOR_SCHEMA})"
+    " -> Tensor",
+    takes=Backward,
     allocate=_allocate_gradient,
     launch=_launch_gradient,
-    composed=composed.softmax_backward,
+    composed=_composed_gradient,
     batched=_batched_gradient,
 )

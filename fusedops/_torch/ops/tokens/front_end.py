@@ -1,46 +1,47 @@
 """The front end of cross_entropy and token_logprobs for tensors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops._spec.token_shapes import class_dim
-from fusedops._spec.tokens import Tokens, is_loss
+from fusedops._spec.tokens import FORMS, Results, Tokens
 from fusedops._torch.base import tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
-from fusedops._torch.logits import checks as token_checks
-from fusedops._torch.logits import composed as composed_tokens
+from fusedops._torch.logits import checks, composed
 
-from .operators import forward
+from .operators import Forward, forward
 
 
-def from_logits(logits: Tensor, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
-    name = "input" if is_loss(tokens.form) else "logits"
-    tensors.check_tensor(name, logits, name, logits)
+class Request(NamedTuple):
+    logits: Tensor
+    dim: int  # of the classes
+    tokens: Tokens
+    dtype: torch.dtype  # the results'
+
+
+def checked(logits: Tensor, tokens: Tokens, dtype: Any, out: Any) -> Request:
+    form = FORMS[tokens.form]
+    tensors.check_tensor(form.logits_name, logits, form.logits_name, logits)
     shape = tuple(logits.shape)
-    dim = class_dim(shape, tokens.form)
-    dtype = token_checks.result_dtype(logits.dtype, logits, tokens.form, dtype, out)
-    is_split = tensors.is_dtensor(logits, *tokens[:3])
-    tokens = token_checks.checked(tokens, logits, shape, dim, dtype, check_targets and not is_split)
-    if tokens.indices.is_floating_point():
-        loss = composed_tokens.soft_loss(logits, dim, tokens, dtype)
-        return token_checks.delivered([loss], tokens.form, out)
+    dim = class_dim(shape, form)
+    dtype = checks.result_dtype(logits.dtype, logits, form, dtype, out)
+    return Request(logits, dim, checks.checked(tokens, logits, shape, dim, dtype), dtype)
 
-    if is_split:
-        given = logits, dim, tokens, dtype, check_targets
-        return token_checks.delivered(
-            tensors.on_dtensors().from_logits(from_logits, *given), tokens.form, out
-        )
 
-    operator = (
-        forward if dtype in KERNEL_DTYPES and tensors.has_kernel([logits]) else forward.composed
-    )
-    keep_stats = tensors.needs_gradient(
-        [logits] if tokens.scale is None else [logits, tokens.scale]
-    )
+def run(request: Request, check_targets: bool = False) -> Any:
+    logits, dim, tokens, dtype = request
+    if checks.holds_probabilities(tokens):
+        return Results(composed.soft_loss(logits, dim, tokens, dtype))
+    if check_targets:
+        tokens = checks.in_range(tokens, logits.shape[dim])
+    has_kernel = dtype in KERNEL_DTYPES and tensors.has_kernel([logits])
+    operator = forward if has_kernel else forward.composed
+    floats = [logits] if tokens.scale is None else [logits, tokens.scale]
+    keep_stats = tensors.needs_gradient(floats)
 
-    def run(tokens: Tokens, dtype: torch.dtype) -> Any:
-        return operator(logits, dim, *tokens, dtype, keep_stats)
+    def results(tokens: Tokens, dtype: torch.dtype) -> Any:
+        return operator(Forward(logits, dim, tokens, dtype, keep_stats))
 
-    return token_checks.delivered(token_checks.results_of(run, tokens, dtype), tokens.form, out)
+    return checks.results_of(results, tokens, dtype)

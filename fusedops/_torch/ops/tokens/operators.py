@@ -1,147 +1,154 @@
 """cross_entropy and token_logprobs from logits, and their gradient, as PyTorch operators."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.token_shapes import without
-from fusedops._spec.tokens import FORWARD, GRADIENT, PARTIAL, PARTIAL_FIELDS, Tokens, is_reduced
+from fusedops._spec.tokens import FORMS, Results, Tokens
 from fusedops._torch.base.batching import batch_first
-from fusedops._torch.base.operator import Operator
-from fusedops._torch.logits import composed as composed_tokens
-from fusedops._torch.logits import passes
+from fusedops._torch.base.hooks import workspace
+from fusedops._torch.base.operator import Gradients, Needs, Operator
+from fusedops._torch.logits import composed, passes
+from fusedops._torch.logits.passes import Upstream
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
-_TOKENS_AT = 2
-_REST_AT = _TOKENS_AT + passes.FIELDS
-_WEIGHT_AT = _TOKENS_AT + Tokens._fields.index("weight")
+
+class Forward(NamedTuple):
+    logits: Tensor
+    dim: int
+    tokens: Tokens
+    dtype: torch.dtype
+    keep_stats: bool
 
 
-def _split(args: Sequence[Any]) -> tuple[Tensor, int, Tokens, Sequence[Any]]:
-    return args[0], args[1], Tokens(*args[_TOKENS_AT:_REST_AT]), args[_REST_AT:]
+class Backward(NamedTuple):
+    logits: Tensor
+    dim: int
+    tokens: Tokens
+    upstream: Upstream
+    of_logits: bool
+    of_scale: bool
 
 
-def _allocate(*args: Any) -> tuple[Any, ...]:
-    logits, dim, tokens, (dtype, keep_stats) = _split(args)
+class LogitsGradients(NamedTuple):
+    logits: Any
+    scale: Any
+
+
+def _allocate(call: Forward) -> Results:
+    logits, dim, tokens, dtype, keep_stats = call
     return passes.allocate_results(logits, without(logits.shape, dim), tokens, dtype, keep_stats)
 
 
-def _launch(*args: Any) -> None:
-    logits, dim, tokens, (dtype, _, results) = _split(args)
+def _launch(call: Forward, results: Results) -> None:
+    logits, dim, tokens, dtype, _ = call
     vocabulary = Vocabulary(tokens, logits.shape[dim])
     if tokens.group is None:
-        passes.run(FORWARD, logits, dim, tokens, vocabulary, results)
+        _C.tokens_forward(workspace, None, logits, dim, tokens, vocabulary, results)
         return
     shape = without(logits.shape, dim)
-    fields = PARTIAL_FIELDS + math.prod(tokens.indices.shape[len(shape) :])
+    fields = _C.PARTIAL_FIELDS + math.prod(tokens.indices.shape[len(shape) :])
     partial = logits.new_empty((fields, *shape), dtype=passes.stats_dtype(dtype, logits))
-    passes.run(PARTIAL, logits, dim, tokens, vocabulary, (None, None, None, partial, None))
+    _C.tokens_partial(workspace, None, logits, dim, tokens, vocabulary, Results(stats=partial))
     passes.finish(partial, tokens, vocabulary, results)
 
 
-def _composed(*args: Any) -> tuple[Any, ...]:
-    logits, dim, tokens, (dtype, _) = _split(args)
-    return (*passes.composed_results(logits, dim, tokens, dtype), None, None)
+def _composed(call: Forward) -> Results:
+    return passes.composed_results(call.logits, call.dim, call.tokens, call.dtype)
 
 
-def _as_more_tokens(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> list[Any] | None:
-    """The arguments with the batch as the tokens' first dim, if that is what it is."""
-    _, dim, tokens, _ = _split(given)
-    if is_reduced(tokens.form) or batch_dims[_WEIGHT_AT] is not None:
+def _as_more_tokens(size: int, batch_dims: Any, call: Any) -> Any:
+    """The call with the batch as the tokens' first dim, or None if that is not what it is."""
+    if FORMS[call.tokens.form].is_reduced or batch_dims.tokens.weight is not None:
         return None
-    args = batch_first(size, batch_dims, given)
-    args[1], args[_WEIGHT_AT] = dim + 1, tokens.weight
-    return args
+    more = batch_first(size, batch_dims, call)
+    return more._replace(dim=call.dim + 1, tokens=more.tokens._replace(weight=call.tokens.weight))
 
 
-def _batched(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> Any:
-    args = _as_more_tokens(size, batch_dims, given)
-    if args is None:
-        return forward.one_by_one(size, batch_dims, given)
-    results = forward(*args)
-    dims = [
-        None if each is None else dim for each, dim in zip(results, (0, 0, 0, 1, 0), strict=True)
-    ]
-    return results, tuple(dims)
+def _dims_of(results: Any) -> Any:
+    return results._make([None if each is None else 0 for each in results])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    logits, ctx.dim, tokens, _ = _split(inputs)
-    passes.save(ctx, [logits], tokens, output[3:])
+def _batched(size: int, batch_dims: Forward, call: Forward) -> Any:
+    more = _as_more_tokens(size, batch_dims, call)
+    if more is None:
+        return forward.one_by_one(size, batch_dims, call)
+    results = forward(more)
+    return results, _dims_of(results)._replace(stats=None if results.stats is None else 1)
 
 
-def _backward(ctx: Any, needs: Sequence[bool], *upstream: Any) -> tuple[Tensor | None, ...]:
-    gradients: list[Tensor | None] = [None] * len(needs)
-    if any([each is not None for each in upstream[:3]]):
-        (logits,), tokens, stats = passes.restore(ctx)
-        scale = _TOKENS_AT + passes.SCALE_FIELD
-        gradients[0], gradients[scale] = gradient(
-            logits, ctx.dim, *tokens, *stats, *upstream[:3], needs[0], needs[scale]
-        )
-    return tuple(gradients)
+def _save(ctx: Any, call: Forward, results: Results) -> None:
+    ctx.dim = call.dim
+    passes.save_call(ctx, [call.logits], call.tokens, results)
 
 
-def _allocate_gradient(*args: Any) -> tuple[Tensor | None, Tensor | None]:
-    logits, _, tokens, (*_, of_logits, of_scale) = _split(args)
-    return (
-        torch.empty_like(logits) if of_logits else None,
-        tokens.scale.new_empty(tokens.scale.shape) if of_scale else None,
+def _backward(ctx: Any, needs: Needs, upstream: Results) -> Gradients:
+    if not passes.has_gradient(upstream):
+        return {}
+    (logits,), tokens, pulled = passes.saved_call(ctx, upstream)
+    found = gradient(Backward(logits, ctx.dim, tokens, pulled, needs["logits"], needs["scale"]))
+    return {"logits": found.logits, "scale": found.scale}
+
+
+def _allocate_gradient(call: Backward) -> LogitsGradients:
+    scale = call.tokens.scale
+    return LogitsGradients(
+        torch.empty_like(call.logits) if call.of_logits else None,
+        scale.new_empty(scale.shape) if call.of_scale else None,
     )
 
 
-def _launch_gradient(*args: Any) -> None:
-    logits, dim, tokens, (stats, divisor, *upstream, _, _, (of_logits, of_scale)) = _split(args)
-    dtype = passes.stats_dtype(passes.upstream_dtype(upstream), logits)
+def _launch_gradient(call: Backward, found: LogitsGradients) -> None:
+    logits, dim, tokens, upstream, _, _ = call
+    dtype = passes.stats_dtype(passes.upstream_dtype(upstream.gradients()), logits)
     # A graph that was traced with no gradient in mind has none, and vmap may have added dims.
-    if stats is None or stats.dtype != dtype:
-        stats, divisor = forward.run(logits, dim, *tokens, dtype, True)[3:]
+    if upstream.stats is None or upstream.stats.dtype != dtype:
+        again = forward.run(Forward(logits, dim, tokens, dtype, True))
+        upstream = upstream._replace(stats=again.stats, divisor=again.divisor)
     sums = None
-    if of_scale is not None:
-        stats, sums = stats.contiguous(), stats.new_empty(of_scale.shape)
-    results = *upstream, stats, divisor
+    if found.scale is not None:
+        upstream = upstream._replace(stats=upstream.stats.contiguous())
+        sums = upstream.stats.new_empty(found.scale.shape)
     vocabulary = Vocabulary(tokens, logits.shape[dim])
-    passes.run(GRADIENT, logits, dim, tokens, vocabulary, results, of_logits, sums)
-    passes.sum_over_shards(sums, tokens)
-    if of_scale is not None:
-        of_scale.copy_(sums)
+    _C.tokens_backward(
+        workspace, None, logits, dim, tokens, vocabulary, upstream, found.logits, sums
+    )
+    if found.scale is not None:
+        passes.sum_over_shards(sums, tokens)
+        found.scale.copy_(sums)
 
 
-def _composed_gradient(*args: Any) -> tuple[Tensor | None, ...]:
-    logits, dim, tokens, (_, _, *upstream, of_logits, of_scale) = _split(args)
+def _composed_gradient(call: Backward) -> LogitsGradients:
+    tokens, upstream = call.tokens, call.upstream.gradients()
     dtype = passes.upstream_dtype(upstream)
 
-    def results(logits: Tensor, scale: Tensor | None) -> Any:
-        return composed_tokens.results(logits, dim, tokens._replace(scale=scale), dtype)
+    def results(logits: Tensor, scale: Tensor | None) -> Results:
+        return composed.results(logits, call.dim, tokens._replace(scale=scale), dtype)
 
-    operands = logits, tokens.scale
-    return composed_tokens.pulled_back(results, operands, (of_logits, of_scale), upstream)
-
-
-def _batched_gradient(size: int, batch_dims: Sequence[Any], given: Sequence[Any]) -> Any:
-    args = _as_more_tokens(size, batch_dims, given)
-    if args is None:
-        return gradient.one_by_one(size, batch_dims, given)
-    if args[_REST_AT] is not None:
-        args[_REST_AT] = args[_REST_AT].transpose(0, 1)
-    results = gradient(*args)
-    return results, tuple([None if each is None else 0 for each in results])
+    operands, wanted = (call.logits, tokens.scale), (call.of_logits, call.of_scale)
+    return LogitsGradients(*composed.pulled_back(results, operands, wanted, upstream))
 
 
-def _launch_check(target: Tensor, classes: int, ignore_index: int | None, copy: Tensor) -> None:
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("check_targets is True during graph capture: expected False")
-    _C.check_indices(target.cpu(), classes, ignore_index)
-    copy.copy_(target)
+def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
+    more = _as_more_tokens(size, batch_dims, call)
+    if more is None:
+        return gradient.one_by_one(size, batch_dims, call)
+    if more.upstream.stats is not None:
+        stats = more.upstream.stats.transpose(0, 1)
+        more = more._replace(upstream=more.upstream._replace(stats=stats))
+    found = gradient(more)
+    return found, _dims_of(found)
 
 
-forward = passes.TokenOperator(
+forward = Operator(
     f"tokens(Tensor logits, int dim, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
     f" {passes.LAST_SCHEMA}) -> ({passes.RESULTS_SCHEMA})",
-    _TOKENS_AT,
+    takes=Forward,
+    returns=Results,
     allocate=_allocate,
     launch=_launch,
     composed=_composed,
@@ -149,21 +156,13 @@ forward = passes.TokenOperator(
     save=_save,
     backward=_backward,
 )
-gradient = passes.TokenOperator(
+gradient = Operator(
     f"tokens_backward(Tensor logits, int dim, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
     f" bool of_logits, bool of_scale, {passes.LAST_SCHEMA}) -> (Tensor?, Tensor?)",
-    _TOKENS_AT,
+    takes=Backward,
+    returns=LogitsGradients,
     allocate=_allocate_gradient,
     launch=_launch_gradient,
     composed=_composed_gradient,
     batched=_batched_gradient,
-)
-# It returns a copy, or a compiler would drop it.
-checked_target: Operator = Operator(
-    "checked_target(Tensor target, SymInt classes, int? ignore_index) -> Tensor",
-    allocate=lambda target, *_: torch.empty_like(target),
-    launch=_launch_check,
-    composed=lambda target, *_: target,
-    batched=lambda _, dims, args: (checked_target(*args), dims[0]),
-    tags=(torch.Tag.cudagraph_unsafe,),
 )
