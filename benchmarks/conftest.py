@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 import torch
-from report import Row, table
-from timing import copy_bandwidth
+from harness.report import Row, table
+from harness.timing import copy_bandwidth
 
 from fusedops import _C
 

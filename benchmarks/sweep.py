@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import copy_bandwidth, device_time
+from harness.timing import copy_bandwidth, device_time
 
 import fusedops
 

@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 import torch
-from report import Row
-from test_merge import formula
-from timing import Call
+from harness.peers import merge_formula
+from harness.report import Row
+from harness.timing import Call
+from harness.workloads import Function
 from torch.nn import functional
-from workloads import Function
 
 import fusedops
 
@@ -95,7 +95,12 @@ def test_no_slower(
 def test_merge(race: Callable[..., Row], shape: Shape) -> None:
     inputs = torch.randn(shape), torch.randn(shape[:-1])
     row = measure(
-        race, name_of("merge_attention", shape, 0), fusedops.merge_attention, formula, inputs, False
+        race,
+        name_of("merge_attention", shape, 0),
+        fusedops.merge_attention,
+        merge_formula,
+        inputs,
+        False,
     )
     row.aim("PyTorch", row.peers["PyTorch"], 1 / 3)
 

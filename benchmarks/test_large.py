@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from peers import peers_of
-from report import Row
-from timing import copy_bandwidth, device_time
-from workloads import HEADLINE, NEIGHBOURS, Workload
+from harness.peers import peers_of
+from harness.report import Row
+from harness.timing import copy_bandwidth, device_time
+from harness.workloads import HEADLINE, NEIGHBOURS, Workload
 
 
 def measure(race: Callable[..., Row], workload: Workload, with_peers: bool) -> None:

@@ -5,12 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from peers import compiled, is_installed
-from report import Row
-from timing import device_time, extra_gibibytes
+from harness.peers import compiled, is_installed
+from harness.report import Row
+from harness.timing import device_time, extra_gibibytes
+from harness.workloads import Function
 from torch import Tensor
 from torch.nn import functional
-from workloads import Function
 
 import fusedops
 

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 import torch
-from peers import compiled
-from report import Row
-from timing import copy_bandwidth, device_time, wall_time
+from harness.peers import compiled, merge_formula
+from harness.report import Row
+from harness.timing import copy_bandwidth, device_time, wall_time
 from torch import Tensor
 
 import fusedops
@@ -15,16 +15,11 @@ import fusedops
 Shape = tuple[int, ...]
 
 
-def formula(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    lse = lses.logsumexp(0)
-    return ((lses - lse).exp()[..., None] * outputs).sum(0).to(outputs.dtype), lse
-
-
 def parts_of(shape: Shape) -> tuple[Tensor, Tensor]:
     outputs = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     lses = torch.randn(shape[:-1], device="cuda")
     for ours, theirs in zip(
-        fusedops.merge_attention(outputs, lses), formula(outputs, lses), strict=True
+        fusedops.merge_attention(outputs, lses), merge_formula(outputs, lses), strict=True
     ):
         assert torch.dist(ours, theirs) < 0.01 * theirs.norm()
     return outputs, lses
@@ -43,7 +38,7 @@ def test_headline(race: Callable[..., Row], shape: Shape, pytestconfig: pytest.C
     outputs, lses = parts_of(shape)
     functions = {"fusedops": fusedops.merge_attention}
     if not pytestconfig.getoption("--no-peers"):
-        functions |= {"PyTorch": formula, "compile": compiled(formula)}
+        functions |= {"PyTorch": merge_formula, "compile": compiled(merge_formula)}
     row = race(
         name_of(shape),
         {k: partial(device_time, partial(f, outputs, lses)) for k, f in functions.items()},
@@ -87,7 +82,7 @@ def test_in_place(race: Callable[..., Row]) -> None:
 def test_small(race: Callable[..., Row]) -> None:
     shape = (16, 64, 32, 128)
     outputs, lses = parts_of(shape)
-    functions = {"fusedops": fusedops.merge_attention, "PyTorch": formula}
+    functions = {"fusedops": fusedops.merge_attention, "PyTorch": merge_formula}
     row = race(
         name_of(shape, " small"),
         {k: partial(wall_time, partial(f, outputs, lses)) for k, f in functions.items()},

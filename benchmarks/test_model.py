@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 import torch
-from report import Row
-from timing import device_time, extra_gibibytes
+from harness.report import Row
+from harness.timing import device_time, extra_gibibytes
 from torch import Tensor
 
 import fusedops

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from report import Row
-from timing import Call, graph_clock, wall_time
+from harness.report import Row
+from harness.timing import Call, graph_clock, wall_time
 
 import fusedops
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 
 import torch
-from timing import Call, copy_bandwidth, device_time
-from workloads import FUSED, LOGSUMEXP, NEIGHBOURS, SOFTMAX, Workload
+from harness.timing import Call, copy_bandwidth, device_time
+from harness.workloads import FUSED, LOGSUMEXP, NEIGHBOURS, SOFTMAX, Workload
 
 from fusedops import _plans
 

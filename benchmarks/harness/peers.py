@@ -3,7 +3,9 @@
 import importlib.util
 
 import torch
-from workloads import Function, Workload
+from torch import Tensor
+
+from .workloads import Function, Workload
 
 # Liger-Kernel holds a row in one block, and refuses longer ones.
 LIGER_LONGEST_ROW = 65536
@@ -27,3 +29,8 @@ def peers_of(workload: Workload) -> dict[str, Function]:
 
         peers["Liger"] = LigerSoftmaxFunction.apply
     return peers
+
+
+def merge_formula(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    lse = lses.logsumexp(0)
+    return ((lses - lse).exp()[..., None] * outputs).sum(0).to(outputs.dtype), lse
