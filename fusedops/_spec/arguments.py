@@ -7,6 +7,8 @@ from typing import Any
 
 from fusedops._C import MAX_DIMS
 
+from .frameworks import is_number, is_traced_scalar
+
 Shape = tuple[int, ...]
 LARGEST_FP32 = 2.0**128 - 2.0**104
 
@@ -30,6 +32,14 @@ def index(dim: Any, wanted: str, name: str = "dim") -> int:
     raise TypeError(f"{name} is of type {type_name(dim)}: expected {wanted}")
 
 
+def number(name: str, value: Any) -> float:
+    if is_number(value):
+        return float(value)
+    if is_traced_scalar(value):
+        return number(name, value.item())
+    raise TypeError(f"{name} is of type {type_name(value)}: expected a number")
+
+
 def _wrap(dim: int, ndim: int) -> int:
     # As in PyTorch, a 0-d array answers to dims 0 and -1.
     count = max(ndim, 1)
@@ -40,6 +50,8 @@ def _wrap(dim: int, ndim: int) -> int:
 
 def one_dim(dim: Any, ndim: int, wanted: str = "an int") -> list[int]:
     """The dim, counted from the left, in a list that is empty for a 0-d array."""
+    if type(dim) is int and -ndim <= dim < ndim:
+        return [dim % ndim]
     return [_wrap(index(dim, wanted), ndim)][:ndim]
 
 
@@ -60,26 +72,23 @@ def check_flag(name: str, value: object) -> None:
         raise TypeError(f"{name} is of type {type_name(value)}: expected a bool")
 
 
-def broadcast_shape(shapes: dict[str, Sequence[int]]) -> Shape:
-    """`shapes` maps each argument's name to its shape."""
-    result: Shape = ()
-    for name, shape in shapes.items():
-        if len(shape) > MAX_DIMS:
-            raise RuntimeError(f"{name} has {len(shape)} dims: expected at most {MAX_DIMS}")
-        if not result:
-            result = tuple(shape)
-            continue
-        sizes = [1] * (len(shape) - len(result)) + list(result)
-        for dim, size in enumerate(shape, len(sizes) - len(shape)):
-            if sizes[dim] == 1:
-                sizes[dim] = size
-            elif size != 1 and size != sizes[dim]:
-                raise RuntimeError(
-                    f"{name} has shape {list(shape)}: "
-                    f"expected one that broadcasts with {list(result)}"
-                )
-        result = tuple(sizes)
-    return result
+def check_ndim(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_DIMS:
+        raise RuntimeError(f"{name} has {len(shape)} dims: expected at most {MAX_DIMS}")
+
+
+def broadcast(others: Shape, name: str, shape: Shape) -> Shape:
+    """The shape of the operands so far, with one more."""
+    check_ndim(name, shape)
+    sizes = [1] * (len(shape) - len(others)) + list(others)
+    for dim, size in enumerate(shape, len(sizes) - len(shape)):
+        if sizes[dim] == 1:
+            sizes[dim] = size
+        elif size != 1 and size != sizes[dim]:
+            raise RuntimeError(
+                f"{name} has shape {list(shape)}: expected one that broadcasts with {list(others)}"
+            )
+    return tuple(sizes)
 
 
 def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> Shape:

@@ -35,13 +35,22 @@ def is_array_scalar(value: Any) -> bool:
     return getattr(value, "shape", None) == () and isinstance(value.item(), Real)
 
 
+def is_traced_scalar(value: Any) -> bool:
+    """torch.compile holds a NumPy scalar as a 0-d array."""
+    is_array = type(value).__name__ == "ndarray"
+    return is_array and _has_torch() and not is_eager_torch() and value.ndim == 0
+
+
 def is_number(value: object) -> bool:
     if isinstance(value, (float, int)):
         return True
-    if hasattr(type(value), "__len__"):  # any array
+    if value is None or type(value).__name__ == "ndarray" or is_tensor(value):
         return False
-    is_symbol = _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))
-    return is_symbol or isinstance(value, Real) or is_array_scalar(value)
+    if isinstance(value, Real) or (
+        _has_torch() and isinstance(value, (_torch.SymFloat, _torch.SymInt))
+    ):
+        return True
+    return is_array_scalar(value) and not hasattr(value, "__len__")
 
 
 def fx_tracer(*values: Any) -> Any:

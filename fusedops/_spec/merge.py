@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
-from .arguments import Shape, check_shape, index, reduced_shape, type_name
+from .arguments import Shape, check_shape, index, number, reduced_shape, type_name
 
 LISTED = -1  # the dim of parts that are not stacked
 
@@ -14,14 +13,15 @@ class Parts:
     """The arrays by name: one pair if they are stacked, else a pair for each part."""
 
     def __init__(self, outputs: Any, lses: Any, dim: Any, base: Any, out: Any) -> None:
-        if isinstance(base, bool) or not isinstance(base, (float, int, Real)):
-            raise TypeError(f"base is of type {type_name(base)}: expected a number")
-        if not 1 < float(base) < math.inf:
+        if isinstance(base, bool):
+            raise TypeError("base is of type bool: expected a number")
+        self.base = number("base", base)
+        if not 1 < self.base < math.inf:
             raise ValueError(f"base is {base}: expected a number above 1")
         if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
             raise TypeError(f"out is of type {type_name(out)}: expected a pair (output, lse)")
         self.outs = {} if out is None else {"out[0]": out[0], "out[1]": out[1]}
-        self.base, self.dim = float(base), index(dim, "an int")
+        self.dim = index(dim, "an int")
         self.stacked = not isinstance(outputs, (tuple, list))
         if self.stacked == isinstance(lses, (tuple, list)):
             raise TypeError(

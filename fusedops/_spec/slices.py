@@ -3,7 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .arguments import Shape, broadcast_shape, check_flag, one_dim, reduced_shape, several_dims
+from .arguments import (
+    Shape,
+    broadcast,
+    check_flag,
+    check_ndim,
+    one_dim,
+    reduced_shape,
+    several_dims,
+)
 from .dialect import Dialect
 
 
@@ -32,10 +40,15 @@ class Scores(NamedTuple):
 
 def shape_of(scores: Scores) -> Shape:
     input, scale, _, bias, mask = scores
+    shape: Shape = input.shape
     if scale is None and bias is None and mask is None:
-        return input.shape  # type: ignore[no-any-return]
-    named = {"input": input, "scale": scale, "bias": bias, "mask": mask}
-    return broadcast_shape({name: each.shape for name, each in named.items() if each is not None})
+        return shape
+    check_ndim("input", shape)
+    if scale is not None:
+        shape = broadcast(shape, "scale", scale.shape)
+    if bias is not None:
+        shape = broadcast(shape, "bias", bias.shape)
+    return shape if mask is None else broadcast(shape, "mask", mask.shape)
 
 
 def check_mask(mask: Any, dialect: Dialect) -> None:

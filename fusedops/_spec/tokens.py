@@ -1,6 +1,6 @@
 """The records and options of the operators on logits and on a linear head."""
 
-import math
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ from fusedops._C import MEAN_LOSS as MEAN_LOSS
 from fusedops._C import PARTIAL_FIELDS as PARTIAL_FIELDS
 
 from . import arguments
-from .arguments import LARGEST_FP32, type_name
-from .frameworks import is_number
+from .arguments import LARGEST_FP32
+from .frameworks import is_number, is_traced_scalar
 
 DEFAULT_IGNORE_INDEX = -100
 REDUCTIONS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
@@ -92,6 +92,7 @@ def arrays_of(tokens: Tokens) -> tuple[Any, Any, Any]:
 
 def with_arrays(tokens: Tokens, indices: Any, weight: Any, scale: Any) -> Tokens:
     """As `_replace`, in a third of the time."""
+    options: list[Any]
     _, _, _, *options = tokens
     return Tokens(indices, weight, scale, *options)
 
@@ -144,15 +145,9 @@ def check_range(tokens: Tokens, in_fp64: bool) -> None:
         _check_fits_fp32("z_loss", tokens.z_loss, 0, LARGEST_FP32)
 
 
-def _number(name: str, value: Any) -> float:
-    if not is_number(value):
-        raise TypeError(f"{name} is of type {type_name(value)}: expected a number")
-    return float(value)
-
-
 def _finite(name: str, value: Any) -> float:
-    number = _number(name, value)
-    if not -math.inf < number < math.inf:
+    number = arguments.number(name, value)
+    if not abs(number) <= sys.float_info.max:
         raise ValueError(f"{name} is {number}: expected a finite number")
     return number
 
@@ -187,7 +182,7 @@ def for_loss(
 ) -> Tokens:
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
-    smoothing = _number("label_smoothing", label_smoothing)
+    smoothing = arguments.number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise RuntimeError(f"label_smoothing is {smoothing}: expected 0 to 1")
     ignored = DEFAULT_IGNORE_INDEX
@@ -195,10 +190,13 @@ def for_loss(
         ignored = arguments.index(ignore_index, "an int", "ignore_index")
     if not -(2**63) <= ignored < 2**63:
         raise ValueError(f"ignore_index is {ignored}: expected one that fits 64 bits")
-    number = 1.0 if scale is None else _finite("scale", scale)
+    number = 1.0
+    # The compiler can read only some of NumPy's scalars. A scale can do without, as a 0-d tensor.
+    if scale is not None and not is_traced_scalar(scale):
+        scale, number = None, _finite("scale", scale)
     form, penalty = REDUCTIONS[reduction], _finite("z_loss", z_loss)
     return Tokens(
-        target, weight, None, number, _softcap(softcap), form, ignored, smoothing, penalty
+        target, weight, scale, number, _softcap(softcap), form, ignored, smoothing, penalty
     )
 
 

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_WIDE = (torch.float64, torch.complex128)
+
 
 def working_dtype(dtype: torch.dtype, *tensors: Tensor | None) -> torch.dtype:
     """The dtype of the arithmetic, for a result of `dtype`."""
-    dtypes = [dtype, *[tensor.dtype for tensor in tensors if tensor is not None]]
-    wide = torch.float64 in dtypes or torch.complex128 in dtypes
+    wide = dtype in _WIDE
+    for tensor in tensors:
+        wide = wide or (tensor is not None and tensor.dtype in _WIDE)
     if dtype.is_complex:
         return torch.complex128 if wide else torch.complex64
     return torch.float64 if wide else torch.float32

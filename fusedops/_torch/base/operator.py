@@ -14,7 +14,7 @@ from .tensors import needs_gradient
 
 _LIBRARY = torch.library.Library("fusedops", "DEF")
 
-# Both go by the names in the schema. A list of tensors has a list of values.
+# Both go by the tensors' names in the schema. A list of tensors has a list of values.
 Needs = dict[str, Any]
 Gradients = dict[str, Any]
 
@@ -77,15 +77,13 @@ class Operator:
             return tuple(results)
         return list(results) if self._returns_list else results
 
-    def _gradients(self, ctx: Any, needs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
-        """`needs` and the gradients are in the schema's order."""
-        names = self.signature.names
+    def _gradients(
+        self, ctx: Any, names: list[str], needs: Sequence[Any], upstream: Sequence[Any]
+    ) -> list[Any]:
+        """One for each of `names`."""
         is_single = self._returns is None and not self._returns_list
-        found = self._backward(
-            ctx,
-            dict(zip(names, self.signature.padded(needs), strict=True)),
-            upstream[0] if is_single else self.results(upstream),
-        )
+        by_name = dict(zip(names, needs, strict=True))
+        found = self._backward(ctx, by_name, upstream[0] if is_single else self.results(upstream))
         return [found.get(name) for name in names]
 
     def _register(self, name: str) -> None:
@@ -94,7 +92,8 @@ class Operator:
 
         def on_backward(ctx: Any, *upstream: Any) -> Any:
             upstream = upstream[0] if self._returns_list else upstream
-            return tuple(self._gradients(ctx, ctx.needs_input_grad, upstream))
+            needs = signature.padded(ctx.needs_input_grad)
+            return tuple(self._gradients(ctx, signature.names, needs, upstream))
 
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             self._save(ctx, record(inputs), self.results(output))
@@ -114,7 +113,8 @@ class Operator:
         torch.library.register_vmap(operator, on_vmap, lib=_LIBRARY)
 
     def _make_functions(self, name: str) -> None:
-        spread, gathered = self.signature.spread, self.signature.gathered
+        """Each takes the call, if it can use that as it is, and then arguments for autograd."""
+        signature = self.signature
 
         def plain(results: Any) -> Any:
             return tuple(results) if isinstance(results, (tuple, list)) else results
@@ -126,24 +126,26 @@ class Operator:
 
         def dispatch(*inputs: Any) -> Any:
             _, *args = inputs
-            return plain(self.registered(*gathered(args)))
+            return plain(self.registered(*signature.gathered(signature.names, args)))
 
         def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
             _, *args = inputs
-            self._save(ctx, self.signature.record(gathered(args)), self.results(output))
+            self._save(ctx, self._unflat(args), self.results(output))
 
-        def backward(ctx: Any, *upstream: Any) -> Any:
-            _, *needs = ctx.needs_input_grad
-            return None, *spread(self._gradients(ctx, gathered(needs), upstream))
+        def function(names: list[str], **members: Any) -> Any:
+            def backward(ctx: Any, *upstream: Any) -> Any:
+                _, *needs = ctx.needs_input_grad
+                gradients = self._gradients(ctx, names, signature.gathered(names, needs), upstream)
+                return None, *signature.spread(gradients)
 
-        def function(**members: Any) -> Any:
             members["backward"] = staticmethod(backward)
             return type(name, (torch.autograd.Function,), members)
 
-        # Each takes the call, where it can use that as it is, and then the arguments.
-        self._apply_directly = private.bare_apply(function(forward=staticmethod(run_and_save)))
+        eager = function(signature.tensor_names, forward=staticmethod(run_and_save))
+        self._apply_directly = private.bare_apply(eager)
         # torch.func needs setup_context, but that form binds its signature on every call.
         self._transformable = function(
+            signature.names,
             forward=staticmethod(dispatch),
             setup_context=staticmethod(setup_context),
             generate_vmap_rule=True,
@@ -158,7 +160,7 @@ class Operator:
         return self.signature.spread(self.signature.arguments(call))
 
     def _unflat(self, args: Sequence[Any]) -> Any:
-        return self.signature.record(self.signature.gathered(args))
+        return self.signature.record(self.signature.gathered(self.signature.names, args))
 
     def one_by_one(self, size: int, batch_dims: Any, call: Any) -> Any:
         """The default for `batched`, for an operator with several results."""
@@ -180,7 +182,7 @@ class Operator:
     def _composed_backward(self, ctx: Any, needs: Needs, upstream: Any) -> Gradients:
         signature = self.signature
         args = [b if a is None else a for a, b in zip(ctx.saved_tensors, ctx.options, strict=True)]
-        is_needed = signature.spread(list(needs.values()))
+        is_needed = signature.spread([needs.get(name) for name in signature.names])
         wanted = {i: arg for i, arg in enumerate(args) if is_needed[i]}
 
         def of_wanted(given: dict[int, Tensor]) -> Any:
@@ -189,19 +191,20 @@ class Operator:
 
         _, pull_back = torch.func.vjp(of_wanted, wanted)  # type: ignore[misc]
         (found,) = pull_back(_present(upstream))
-        gradients = signature.gathered([found.get(i) for i in range(len(args))])
+        gradients = signature.gathered(signature.names, [found.get(i) for i in range(len(args))])
         return dict(zip(signature.names, gradients, strict=True))
 
     def __call__(self, call: Any) -> Any:
         signature, compiling = self.signature, torch.compiler.is_dynamo_compiling()
-        args = signature.arguments(call)
-        if not compiling:
-            tensors = [args[at] for at in signature.tensors_at if args[at] is not None]
-            if signature.ends_in_list:
-                tensors += args[-1]
+        if compiling:
+            args: Sequence[Any] = signature.traced_arguments(call)
+        else:
+            args = signature.arguments(call)
+            places = signature.tensors(args)
+            tensors = [each for each in places if each is not None]
             if _C.is_direct(*tensors):
                 if needs_gradient(tensors):
-                    return self.results(self._apply_directly(call, *signature.spread(args)))
+                    return self.results(self._apply_directly(call, *places))
                 return self.run(call)
             # is_grads_batched=True loops over the batch, but only over plain tensor results.
             if not self._returns_tensors and any(map(private.is_legacy_batched, tensors)):

@@ -19,7 +19,7 @@ def prepare(outs: Sequence[tuple[str, Tensor, Shape]], inputs: Sequence[Tensor])
     """Each has its name and its result's shape, which one with no elements takes, as in PyTorch."""
     empty = []
     for name, out, shape in outs:
-        if needs_gradient([*inputs, out]):
+        if needs_gradient((out, *inputs)):
             raise RuntimeError(
                 "out is given, but an argument requires grad: expected no out=, or torch.no_grad()"
             )

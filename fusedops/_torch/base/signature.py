@@ -2,7 +2,18 @@
 
 import ast
 from collections.abc import Sequence
+from functools import reduce
+from operator import attrgetter, itemgetter
 from typing import Any
+
+
+def _is_record(kind: Any) -> bool:
+    return hasattr(kind, "_fields")
+
+
+def _paths(name: str, kind: Any) -> list[tuple[str, ...]]:
+    """The attributes that lead to each argument that a field holds."""
+    return [(name, each) for each in kind._fields] if _is_record(kind) else [(name,)]
 
 
 class Signature:
@@ -16,42 +27,37 @@ class Signature:
         declared = schema[schema.index("(") + 1 : schema.index(") ->")].split(",")
         types, named = zip(*[each.split() for each in declared], strict=True)
         self.names = [each.partition("=")[0] for each in named]
-        defaults = dict(each.split("=") for each in named if "=" in each)
-        self.tensors_at = [at for at, kind in enumerate(types) if kind in ("Tensor", "Tensor?")]
-        self.ends_in_list = types[-1] == "Tensor[]"
-        self._record = record
-        self._defaults = [ast.literal_eval(defaults.get(name, "None")) for name in self.names]
+        added = dict(each.split("=") for each in named if "=" in each)
+        self._defaults = [ast.literal_eval(added.get(name, "None")) for name in self.names]
+        self._ends_in_list = types[-1] == "Tensor[]"
+        self._tensors_at = [at for at, kind in enumerate(types) if kind.startswith("Tensor")]
+        self.tensor_names = [self.names[at] for at in self._tensors_at]
 
-        fields: list[str] = []
-        self._spans: list[tuple[Any, int, int]] = []
+        fields = {name: _paths(name, kind) for name, kind in record.__annotations__.items()}
+        paths = [path for each in fields.values() for path in each]
+        if len(paths) != len(self.names):
+            raise TypeError(f"{record.__name__} has the fields {paths}: expected {self.names}")
+        late = [path for name in added for path in paths if path[-1] == name]
+        self._paths = [path for path in paths if path not in late] + late
+        self.arguments = attrgetter(*map(".".join, self._paths))
+        self._record, self._fields = record, []
         for name, kind in record.__annotations__.items():
-            inner = getattr(kind, "_fields", ())
-            self._spans.append((kind if inner else None, len(fields), len(fields) + len(inner)))
-            fields += inner or [name]
-        self._is_record = [kind is not None for kind, _, _ in self._spans]
-        added = [fields.index(name) for name in defaults]
-        self._order = [at for at in range(len(fields)) if at not in added] + added
-        self._places = [self._order.index(at) for at in range(len(fields))]
-        self._is_in_order = self._order == self._places == sorted(self._order)
-        if len(fields) != len(self.names):
-            raise TypeError(f"{record.__name__} has the fields {fields}: expected {self.names}")
+            take = itemgetter(*map(self._paths.index, fields[name]))
+            self._fields.append((kind if _is_record(kind) else None, take))
 
-    def arguments(self, call: Any) -> list[Any]:
-        values: list[Any] = []
-        for at, field in enumerate(call):
-            if self._is_record[at]:
-                values.extend(field)
-            else:
-                values.append(field)
-        return values if self._is_in_order else [values[at] for at in self._order]
+    def traced_arguments(self, call: Any) -> list[Any]:
+        """As `arguments`, which torch.compile can't follow."""
+        return [reduce(getattr, path, call) for path in self._paths]
+
+    def tensors(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        """Those of `tensor_names`, spread. One that is optional may be None."""
+        return self.spread([arguments[at] for at in self._tensors_at])
 
     def record(self, arguments: Sequence[Any]) -> Any:
         """The dispatcher leaves out last arguments that have their defaults."""
         values = [*arguments, *self._defaults[len(arguments) :]]
-        if not self._is_in_order:
-            values = [values[at] for at in self._places]
         return self._record(
-            *[values[a] if kind is None else kind(*values[a:b]) for kind, a, b in self._spans]
+            *[take(values) if kind is None else kind(*take(values)) for kind, take in self._fields]
         )
 
     def padded(self, values: Sequence[Any]) -> list[Any]:
@@ -60,11 +66,12 @@ class Signature:
 
     def spread(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """With a list's items as further arguments: autograd.Function does not look into lists."""
-        if not self.ends_in_list:
+        if not self._ends_in_list:
             return arguments
         *others, items = arguments
         return [*others, *items]
 
-    def gathered(self, spread: Sequence[Any]) -> Sequence[Any]:
-        at = len(self.names) - 1
-        return [*spread[:at], list(spread[at:])] if self.ends_in_list else spread
+    def gathered(self, names: Sequence[str], spread: Sequence[Any]) -> Sequence[Any]:
+        """The reverse, to one value for each of `names`."""
+        at = len(names) - 1
+        return [*spread[:at], list(spread[at:])] if self._ends_in_list else spread

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedops._spec.arguments import exceeds_fp32, type_name
 from fusedops._spec.dialect import Dialect, promoted
-from fusedops._spec.frameworks import is_array_scalar, is_number
+from fusedops._spec.frameworks import is_array_scalar, is_number, is_traced_scalar
 
 from .hooks import KERNEL_DTYPES
 
@@ -60,8 +60,7 @@ def beside(name: str, operand: Any, input: Tensor) -> Tensor:
 
 def from_scalar(name: str, value: Any, like: Tensor, dtype: torch.dtype) -> Tensor:
     """A 0-d tensor in the arithmetic's dtype. It is filled, as a copy from the host would wait."""
-    if torch.compiler.is_dynamo_compiling() and type_name(value) == "ndarray" and value.ndim == 0:
-        # The compiler holds a NumPy scalar as an array, whose value it can't read.
+    if is_traced_scalar(value):  # as a number, each value would have a graph of its own
         return beside(name, torch.as_tensor(value).to(dtype), like)
     if not (is_number(value) or is_array_scalar(value)):
         raise TypeError(f"{name} is of type {type_name(value)}: expected a number or a tensor")
@@ -81,16 +80,18 @@ def is_dtensor(*values: Any) -> bool:
 
 
 def has_kernel(tensors: Sequence[Tensor]) -> bool:
+    for each in tensors:  # a loop takes half the time of all()
+        if each.dtype not in KERNEL_DTYPES:
+            return False
     first = tensors[0]
-    if not (first.is_cuda or first.is_cpu or first.is_meta):
-        return False
-    if len(tensors) == 1:
-        return first.dtype in KERNEL_DTYPES
-    return all([tensor.dtype in KERNEL_DTYPES for tensor in tensors])
+    return first.is_cuda or first.is_cpu or first.is_meta
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+    for each in tensors:
+        if each.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def _promoted(first: torch.dtype, second: torch.dtype) -> torch.dtype:
@@ -118,8 +119,13 @@ DIALECT = Dialect(
 
 def promoted_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
     """None for integers."""
-    if len(tensors) == 1 and tensors[0].is_floating_point():
-        return tensors[0].dtype
+    dtype = tensors[0].dtype
+    for each in tensors:
+        if each.dtype != dtype:
+            break
+    else:
+        if dtype.is_floating_point:
+            return dtype
     inexact = [each for each in tensors if each.is_floating_point() or each.is_complex()]
     return promoted(inexact, DIALECT) if inexact else None
 

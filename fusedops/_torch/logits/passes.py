@@ -223,7 +223,7 @@ class TokenOperator:
         returns: Any = namedtuple("Outputs", outputs)  # type: ignore[misc]
 
         def backward(ctx: Any, needs: Any, upstream: Any) -> Any:
-            gradients = parts["backward"](ctx, [needs[name] for name in names], *upstream)
+            gradients = parts["backward"](ctx, [needs.get(name) for name in names], *upstream)
             return dict(zip(names, gradients, strict=True))
 
         self._operator = Operator(

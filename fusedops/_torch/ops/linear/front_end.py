@@ -118,8 +118,10 @@ def run(request: Request, check_targets: bool = False) -> Any:
     keep_stats = any(needs) or (tokens.scale is not None and tensors.needs_gradient([tokens.scale]))
 
     def results(tokens: Tokens, dtype: torch.dtype) -> Any:
-        # An exported program may never run backward.
-        forms = FORMS[tokens.form].is_reduced and not private.is_exporting()
+        # An exported program may never run backward, and fp16's gain comes from the scale's number.
+        forms = (
+            FORMS[tokens.form].is_reduced and not private.is_exporting() and tokens.scale is None
+        )
         head = input, weight, bias, rows, product_dtype, limit
         return operator(*head, *tokens, dtype, keep_stats, *[forms and need for need in needs])
 

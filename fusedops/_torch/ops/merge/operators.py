@@ -43,7 +43,8 @@ class Backward(NamedTuple):
 
 
 def halves(items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    return tuple(items[: len(items) // 2]), tuple(items[len(items) // 2 :])
+    whole, half = tuple(items), len(items) // 2
+    return whole[:half], whole[half:]
 
 
 def _stacked(call: Forward | Backward, dtype: torch.dtype) -> tuple[Tensor, Tensor, Exponentials]:
@@ -89,13 +90,13 @@ def _save(ctx: Any, call: Forward, _: Merged) -> None:
 
 def _backward(ctx: Any, needs: Needs, upstream: Merged) -> Gradients:
     parts = ctx.saved_tensors
-    of_outputs, of_lses = wanted = [any(half) for half in halves(needs["parts"])]
-    found = iter(gradient(Backward(ctx.dim, ctx.base, of_outputs, of_lses, upstream, list(parts))))
-    gradients = [
-        next(found).to(part.dtype) if is_wanted else None
-        for is_wanted, half in zip(wanted, halves(parts), strict=True)
-        for part in half
-    ]
+    of_outputs, of_lses = [any(half) for half in halves(needs["parts"])]
+    found = gradient(Backward(ctx.dim, ctx.base, of_outputs, of_lses, upstream, list(parts)))
+    absent = [None] * (len(parts) // 2)
+    gradients = [*(() if of_outputs else absent), *found, *(() if of_lses else absent)]
+    for at, each in enumerate(gradients):
+        if each is not None and each.dtype != parts[at].dtype:
+            gradients[at] = each.to(parts[at].dtype)
     return {"parts": gradients}
 
 
