@@ -2,15 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def public(function: Function) -> Function:
-    """A pickled graph imports its functions by name, so that must be the public one."""
-    function.__module__ = "fusedops"
-    return function
+from typing import Any
 
 
 def record(tracer: Any, function: Callable[..., Any], variables: dict[str, Any]) -> Any:

@@ -10,15 +10,19 @@ from fusedops._spec.merge import Parts
 
 from . import fx
 from .front_ends import front_end_of
+from .public import public
 
 Array = TypeVar("Array")
 
 
-def _items(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, (tuple, list)) else (value,)
+def _items(*values: Any) -> list[Any]:
+    items: list[Any] = []
+    for each in values:
+        items += each if isinstance(each, (tuple, list)) else [each]
+    return items
 
 
-@fx.public
+@public
 def merge_attention(
     outputs: Array | Sequence[Array],
     lses: Array | Sequence[Array],
@@ -37,7 +41,7 @@ def merge_attention(
     if out is None and is_eager_torch():
         result = _C.try_merge_attention(outputs, lses, dim, base)
     if result is None:
-        if tracer := fx_tracer(*_items(outputs), *_items(lses), *_items(out), dim, base):
+        if tracer := fx_tracer(*_items(outputs, lses, out), dim, base):
             return fx.record(tracer, merge_attention, locals())  # type: ignore[no-any-return]
         parts = Parts(outputs, lses, dim, base, out)
         first = outputs if parts.stacked else outputs[0]  # type: ignore[index]

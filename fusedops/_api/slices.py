@@ -8,6 +8,7 @@ from fusedops._spec.slices import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 
 from . import fx
 from .front_ends import front_end_of
+from .public import public
 
 Array = TypeVar("Array")
 
@@ -30,7 +31,7 @@ def _chosen_dim(dim: Any, axis: Any) -> Any:
     return axis if dim is _REQUIRED else dim
 
 
-@fx.public
+@public
 def logsumexp(
     input: Array,
     dim: int | tuple[int, ...] | list[int] = _REQUIRED,
@@ -70,7 +71,7 @@ def logsumexp(
     return result
 
 
-@fx.public
+@public
 def softmax(
     input: Array,
     dim: int = _REQUIRED,
@@ -99,7 +100,7 @@ def softmax(
     return result
 
 
-@fx.public
+@public
 def log_softmax(
     input: Array,
     dim: int = _REQUIRED,

@@ -11,6 +11,7 @@ from fusedops._spec.tokens import TokenStats
 
 from . import fx
 from .front_ends import front_end_of
+from .public import public
 
 Array = TypeVar("Array")
 
@@ -19,7 +20,7 @@ def _are_zero(first: object, second: object) -> bool:
     return type(first) is float and type(second) is float and first == second == 0
 
 
-@fx.public
+@public
 def cross_entropy(
     input: Array,
     target: Any,
@@ -62,7 +63,7 @@ def cross_entropy(
     return loss
 
 
-@fx.public
+@public
 def token_logprobs(
     logits: Any,
     index: Any,
@@ -83,7 +84,7 @@ def token_logprobs(
     return spec.token_stats(front_end_of(logits).from_logits(logits, tokens, None, False, out))
 
 
-@fx.public
+@public
 def linear_cross_entropy(
     input: Array,
     linear_weight: Any,
@@ -124,7 +125,7 @@ def linear_cross_entropy(
     return loss
 
 
-@fx.public
+@public
 def linear_token_logprobs(
     input: Any,
     linear_weight: Any,

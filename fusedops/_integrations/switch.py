@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fusedops._api.public import public
+
 _lock = threading.RLock()
 # A child gets the switch whole, and a lock that is free.
 os.register_at_fork(
@@ -13,6 +15,7 @@ os.register_at_fork(
 _open_calls = 0  # of enable()
 
 
+@public
 def enable() -> None:
     """Runs PyTorch's logsumexp, softmax, log_softmax and cross_entropy on fusedops' kernels.
 
@@ -26,6 +29,7 @@ def enable() -> None:
         _open_calls += 1
 
 
+@public
 def disable() -> None:
     """Undoes one `enable`. With none left to undo, it does nothing."""
     global _open_calls
@@ -37,6 +41,7 @@ def disable() -> None:
         _open_calls = max(_open_calls - 1, 0)
 
 
+@public
 @contextmanager
 def enabled() -> Iterator[None]:
     """`enable` for the length of a block, or of a decorated function."""
