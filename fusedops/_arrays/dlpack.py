@@ -230,6 +230,12 @@ class Call:
             raise TypeError(f"{name} has {getattr(array, 'dtype', view.dtype)}: expected floats")
         return view
 
+    def not_a_number(self, name: str, array: Any) -> View:
+        """As `floats`, for an argument that could have been a number."""
+        if not is_array(array):
+            raise TypeError(f"{name} is of type {type_name(array)}: expected a number or an array")
+        return self.floats(name, array)
+
     def dtype_name(self, dtype: Any) -> str:
         if isinstance(dtype, str) and dtype in FLOATS:
             return dtype

@@ -4,12 +4,12 @@ from typing import Any
 
 from fusedops import _C
 from fusedops._spec import slices as spec
-from fusedops._spec.arguments import exceeds_fp32, type_name
+from fusedops._spec.arguments import exceeds_fp32
 from fusedops._spec.dialect import promoted
 from fusedops._spec.frameworks import is_number
 from fusedops._spec.slices import Scores, SliceOperator
 
-from .dlpack import DIALECT, Call, View, capsule, is_array
+from .dlpack import DIALECT, Call, View, capsule
 
 
 def _operand(call: Call, name: str, value: Any) -> tuple[View | None, float | None]:
@@ -18,9 +18,7 @@ def _operand(call: Call, name: str, value: Any) -> tuple[View | None, float | No
         return None, None
     if is_number(value):
         return None, float(value)
-    if not is_array(value):
-        raise TypeError(f"{name} is of type {type_name(value)}: expected a number or an array")
-    return call.floats(name, value), None
+    return call.not_a_number(name, value), None
 
 
 def over_slices(

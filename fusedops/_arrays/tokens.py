@@ -50,7 +50,7 @@ class TokenCall:
         self.vocabulary = Classes(0, classes, capsule(weight))
 
     def _scale_view(self, scale: Any) -> View:
-        view = self._call.floats("scale", scale)
+        view = self._call.not_a_number("scale", scale)
         own = token_shapes.scale_shape(view.shape, self._shape)
         library = library_of(view.array, "numpy", "cupy")
         if library is None:

@@ -17,7 +17,8 @@ class Dialect(NamedTuple):
     index_dtypes_in_words: str
     probability_dtypes: Collection[Any]  # of a target shaped as the logits: tensors only
     takes_batch_of_one: bool  # a target of shape [1] for logits with no batch: tensors only
-    # Whether an fp64 scale, or logits of many dims, give fp64 log-probabilities: arrays only.
+    # Arrays only: an fp64 scale or class weight makes the arithmetic fp64, and log-probabilities
+    # have the arithmetic's dtype. Tensors have such an operand rounded first.
     widens_results: bool
 
 
