@@ -25,6 +25,7 @@ static bool run_tokens(const fo_token_job* job, const fo_token_plan* plan, const
          (!job->extras.total || fo_cuda_token_total(job, plan, launch, error));
 }
 
-const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,      fo_cuda_merge,
-                                    run_tokens,         fo_cuda_product, fo_cuda_rescale};
+const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,     fo_cuda_merge,
+                                    run_tokens,         fo_cuda_copy,   fo_cuda_column_sums,
+                                    fo_cuda_gain,       fo_cuda_product};
 #endif

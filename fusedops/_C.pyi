@@ -202,20 +202,48 @@ def tokens_fused(
 # Raises IndexError for the first index out of range. The array must be on the CPU.
 def check_indices(index: _Array, classes: int, ignore_index: int | None, /) -> None: ...
 
-# These two are for GPUs only: see csrc/ops/products.h.
-def product(
+# The linear forms: see csrc/ops/linear/linear.h. `loop` is a Loop of _spec/linear.py. The first
+# gives the workspace's bytes, and the least limit that holds one token.
+def linear_workspace(
     allocator: _Allocator,
     stream: _Stream,
-    left: _Array,
-    right: _Array,
-    bias: _Array | None,
-    result: _Array,
+    input: _Array,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    loop: Any,
+    /,
+) -> tuple[int, int]: ...
+def linear(
+    allocator: _Allocator,
+    stream: _Stream,
+    input: _Array,
+    tokens: _Tokens,
+    vocabulary: _Vocabulary,
+    results: _Results,
+    loop: Any,
     workspace: _Array,
-    accumulates: bool,
-    tf32: bool,
     /,
 ) -> None: ...
-def rescale(allocator: _Allocator, stream: _Stream, values: _Array, factor: _Array, /) -> None: ...
+def linear_rescale(
+    allocator: _Allocator, stream: _Stream, gradient: _Array, factor: _Array, result: _Array, /
+) -> None: ...
+
+# See csrc/plan/chunks.h. It gives bytes_a_token, product_bytes, size, ends and holds_blocks.
+def plan_chunks(
+    tokens: int,
+    classes: int,
+    hidden: int,
+    itemsize: int,
+    limit: int,
+    *,
+    keeps_logits: bool = False,
+    stages_input_gradient: bool = False,
+    block_tokens: int = 0,
+) -> dict[str, Any]: ...
+
+# For tests: `watcher` gets the shape of each product's left operand.
+def watch_products(watcher: Callable[[tuple[int, int]], object] | None, /) -> None: ...
 
 # The result, or None if the call needs the full path.
 def try_logsumexp(input: object, dim: object, keepdim: object, /) -> Any: ...

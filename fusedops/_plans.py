@@ -31,11 +31,6 @@ def forced(**choices: int | str) -> Iterator[None]:
         _C.override(**_active[-1])
 
 
-def is_emulating() -> bool:
-    """Whether CPU tensors go to a stand-in for the CUDA back end."""
-    return "backend" in _active[-1]
-
-
 def last() -> dict[str, int | str | None]:
     """The plan of the latest launch inside `forced`."""
     plan = _C.last_plan()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ._spec import arguments as _arguments
 from ._spec import tokens as _tokens
-from ._spec.chunks import workspace_limit
+from ._spec.linear import workspace_limit
 from ._spec.merge import Parts
 from ._spec.tokens import Tokens, TokenStats
 from ._torch import from_head, from_logits

@@ -7,7 +7,7 @@ import torch
 # Pickles of patched models and of their outputs find these two imports' names in this module.
 from ._integrations.huggingface.output import _output  # noqa: F401
 from ._integrations.huggingface.patch import Patch, _CausalPatch, _divert, _Loss  # noqa: F401
-from ._spec.chunks import workspace_limit
+from ._spec.linear import workspace_limit
 from ._torch.base.private import uncompiled
 
 __all__ = ["patch", "unpatch"]

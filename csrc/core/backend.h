@@ -2,7 +2,7 @@
 #ifndef FUSEDOPS_CORE_BACKEND_H
 #define FUSEDOPS_CORE_BACKEND_H
 
-#include "core/product_job.h"
+#include "core/linear_jobs.h"
 #include "plan/merge.h"
 #include "plan/plan.h"
 #include "plan/tokens.h"
@@ -21,9 +21,11 @@ typedef struct {
                     fo_error* error);
   bool (*run_tokens)(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* launch,
                      fo_error* error);
-  // Null on the CPU, where the caller's framework does these.
+  bool (*run_copy)(const fo_copy_job* job, const fo_launch* launch, fo_error* error);
+  bool (*run_column_sums)(const fo_column_sum_job* job, const fo_launch* launch, fo_error* error);
+  bool (*run_gain)(const fo_gain_job* job, const fo_launch* launch, fo_error* error);
+  // Null on the CPU, where the caller's framework multiplies.
   bool (*run_product)(const fo_product_job* job, const fo_launch* launch, fo_error* error);
-  bool (*run_rescale)(const fo_rescale_job* job, const fo_launch* launch, fo_error* error);
 } fo_backend;
 
 extern const fo_backend fo_cpu_backend;

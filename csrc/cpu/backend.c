@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "cpu/kernels.h"
+#include "cpu/linear.h"
 #include "cpu/pages.h"
 
 typedef struct {
@@ -74,7 +75,23 @@ static bool run_tokens(const fo_token_job* job, const fo_token_plan* plan, const
   return true;
 }
 
+static bool run_copy(const fo_copy_job* job, const fo_launch* launch, fo_error* error) {
+  (void)launch, (void)error;
+  kernels_for(job->from.matrix.dtype == FO_F64 || job->to.dtype == FO_F64)->copy(job);
+  return true;
+}
+
+static bool run_column_sums(const fo_column_sum_job* job, const fo_launch* launch,
+                            fo_error* error) {
+  (void)launch, (void)error;
+  kernels_for(job->total.dtype == FO_F64)->column_sums(job);
+  return true;
+}
+
 const fo_backend fo_cpu_backend = {.get_limits = get_limits,
                                    .run_slices = run_slices,
                                    .run_merge = run_merge,
-                                   .run_tokens = run_tokens};
+                                   .run_tokens = run_tokens,
+                                   .run_copy = run_copy,
+                                   .run_column_sums = run_column_sums,
+                                   .run_gain = fo_cpu_gain};

@@ -9,6 +9,8 @@ typedef struct {
   bool (*slices)(const fo_job* job);
   bool (*merge)(const fo_merge_job* job);
   void (*tokens)(const fo_token_job* job);
+  void (*copy)(const fo_copy_job* job);
+  void (*column_sums)(const fo_column_sum_job* job);
 } fo_cpu_kernels;
 
 // An instruction set's files are compiled only for the processors that can have it.

@@ -59,9 +59,12 @@ FO_FASTCALL(fo_py_tokens_backward);
 FO_FASTCALL(fo_py_tokens_fused);
 FO_FASTCALL(fo_py_check_indices);
 
-// products.c
-FO_FASTCALL(fo_py_product);
-FO_FASTCALL(fo_py_rescale);
+// linear.c
+FO_FASTCALL(fo_py_linear_workspace);
+FO_FASTCALL(fo_py_linear);
+FO_FASTCALL(fo_py_linear_rescale);
+PyObject* fo_py_plan_chunks(PyObject* module, PyObject* args, PyObject* keywords);
+PyObject* fo_py_watch_products(PyObject* module, PyObject* callback);
 
 // events.c, in a build with CUDA.
 FO_FASTCALL(fo_py_record_event);

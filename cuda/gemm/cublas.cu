@@ -94,33 +94,33 @@ uint32_t alignment_of(const void* address, int64_t pitch_bytes = 0) {
 class Product {
  public:
   Product(const Library& lt, const fo_product_job& job) : lt_(lt), job_(job) {
-    const bool wide = job.dtype == FO_F64;
-    const bool tf32 = job.tf32 && job.dtype == FO_F32;
+    const bool wide = job.left.dtype == FO_F64;
+    const bool tf32 = job.tf32 && job.left.dtype == FO_F32;
     note(lt.MatmulDescInit_internal(&operation_, sizeof operation_,
                                     wide   ? CUBLAS_COMPUTE_64F
                                     : tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
                                            : CUBLAS_COMPUTE_32F,
                                     wide ? CUDA_R_64F : CUDA_R_32F));
-    set(CUBLASLT_MATMUL_DESC_TRANSA, int32_t(job.right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
-    set(CUBLASLT_MATMUL_DESC_TRANSB, int32_t(job.left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N));
-    if (job.bias) {
+    set(CUBLASLT_MATMUL_DESC_TRANSA,
+        int32_t(fo_has_dense_rows(job.right) ? CUBLAS_OP_N : CUBLAS_OP_T));
+    set(CUBLASLT_MATMUL_DESC_TRANSB,
+        int32_t(fo_has_dense_rows(job.left) ? CUBLAS_OP_N : CUBLAS_OP_T));
+    if (job.bias.data) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t(CUBLASLT_EPILOGUE_BIAS));
-      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, job.bias);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, job.bias.data);
     }
     note(lt.MatmulPreferenceInit_internal(&preference_, sizeof preference_));
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(job.workspace_bytes));
-    if (fo_itemsize(job.result_dtype) == 2) {
+    if (fo_itemsize(job.result.dtype) == 2) {
       // The other ways to split the depth add their parts up in the result's dtype.
       prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
              uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     }
-    describe(&a_, job.right, job.depth, job.columns, job.dtype,
-             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES);
-    describe(&b_, job.left, job.rows, job.depth, job.dtype,
-             CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES);
+    describe(&a_, job.right, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES);
+    describe(&b_, job.left, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES);
     for (const auto which :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-      describe(&c_, job.result, job.rows, job.columns, job.result_dtype, which);
+      describe(&c_, job.result, which);
     }
   }
 
@@ -135,7 +135,7 @@ class Product {
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
     const auto number = [&](int value) -> const void* {
-      if (job_.dtype == FO_F64) return &doubles[value];
+      if (job_.left.dtype == FO_F64) return &doubles[value];
       return &floats[value];
     };
     note(lt_.Matmul(lt_.handle, &operation_, number(1), job_.right.data, &a_, job_.left.data, &b_,
@@ -160,12 +160,12 @@ class Product {
     note(lt_.MatmulPreferenceSetAttribute(&preference_, attribute, &value, sizeof value));
   }
 
-  void describe(cublasLtMatrixLayout_t layout, const fo_matrix& matrix, int64_t rows,
-                int64_t columns, fo_dtype dtype, cublasLtMatmulPreferenceAttributes_t alignment) {
-    note(lt_.MatrixLayoutInit_internal(layout, sizeof *layout, type_of(dtype),
-                                       matrix.transposed ? rows : columns,
-                                       matrix.transposed ? columns : rows, matrix.pitch));
-    prefer(alignment, alignment_of(matrix.data, matrix.pitch * fo_itemsize(dtype)));
+  void describe(cublasLtMatrixLayout_t layout, const fo_matrix& matrix,
+                cublasLtMatmulPreferenceAttributes_t alignment) {
+    const fo_matrix m = fo_has_dense_rows(matrix) ? matrix : fo_transposed(matrix);
+    note(lt_.MatrixLayoutInit_internal(layout, sizeof *layout, type_of(m.dtype), m.columns, m.rows,
+                                       fo_pitch(m)));
+    prefer(alignment, alignment_of(m.data, fo_pitch(m) * fo_itemsize(m.dtype)));
   }
 
   const Library& lt_;

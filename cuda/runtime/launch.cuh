@@ -19,7 +19,9 @@ typedef bool fo_token_launcher(const fo_token_job*, const fo_token_plan*, const 
 fo_token_launcher fo_cuda_tokens, fo_cuda_token_gradient, fo_cuda_tokens_fused,
     fo_cuda_tokens_staged, fo_cuda_token_total;
 bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
-bool fo_cuda_rescale(const fo_rescale_job*, const fo_launch*, fo_error*);
+bool fo_cuda_copy(const fo_copy_job*, const fo_launch*, fo_error*);
+bool fo_cuda_column_sums(const fo_column_sum_job*, const fo_launch*, fo_error*);
+bool fo_cuda_gain(const fo_gain_job*, const fo_launch*, fo_error*);
 }
 
 namespace fo {

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 from fusedops import _C
 from fusedops._spec import tokens as spec
 from fusedops._spec.arguments import check_flag
-from fusedops._spec.chunks import workspace_limit
 from fusedops._spec.frameworks import fx_tracer, is_eager_torch
+from fusedops._spec.linear import workspace_limit
 from fusedops._spec.tokens import TokenStats
 
 from . import fx

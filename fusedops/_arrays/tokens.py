@@ -1,20 +1,14 @@
 """The operators on logits, for arrays that are not PyTorch's."""
 
-import math
 from typing import Any
 
 from fusedops import _C
 from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape
-from fusedops._spec.tokens import FINISH, FORMS, PARTIAL, Classes, Results, Tokens, with_arrays
+from fusedops._spec.tokens import FORMS, Classes, Results, Tokens, with_arrays
 
 from .dlpack import DIALECT, Call, View, capsule
 from .libraries import library_of
-
-
-def without_unit_dims(shape: Shape) -> Shape:
-    """A shape that an array can always take without a copy."""
-    return (0,) if 0 in shape else tuple(size for size in shape if size != 1)
 
 
 def _index_view(call: Call, name: str, index: Any) -> View:
@@ -40,9 +34,7 @@ class TokenCall:
         logits = (*shape[:dim], classes, *shape[dim:])
         token_shapes.check_operands(with_arrays(tokens, index, weight, None), logits, dim, DIALECT)
         scale = None if tokens.scale is None else self._scale_view(tokens.scale)
-        self._dtypes = [each.dtype for each in (weight, scale) if each is not None]
         self._scale_dtype = scale and scale.dtype
-        self.picks = math.prod(index.shape[len(shape) :])
         self.tokens = with_arrays(
             tokens, index.array, weight and weight.array, scale and scale.array
         )
@@ -63,12 +55,6 @@ class TokenCall:
         on_host = self._call.view("target", target.get() if library_of(target, "cupy") else target)
         _C.check_indices(on_host.capsule, classes, self.tokens.ignore_index)
 
-    def stats_dtype(self, *dtypes: str) -> str:
-        is_wide = token_shapes.works_in_fp64(
-            len(self._shape) + 1, [*dtypes, *self._dtypes], DIALECT
-        )
-        return "float64" if is_wide else "float32"
-
     def results(self, logits_dtype: str, dtype: str, fixed: bool, out: Any) -> list[View]:
         """In the order of Results, those that the call has."""
         form, ndim = self._form, len(self._shape) + 1
@@ -82,41 +68,9 @@ class TokenCall:
             for (name, given), shape in zip(outs, shapes, strict=True)
         ]
 
-    # POSITIONAL: this and `finish` are for the chunk loop in linear.py, and go with it.
-    def run(self, step: int, input: View, dim: int, tokens: Tokens, *written: View | None) -> None:
-        call, is_partial = self._call, step == PARTIAL
-        view = call.view_own if is_partial else call.view
-        arrays = tokens.indices, None, tokens.scale
-        tokens = with_arrays(
-            tokens, *[None if each is None else view("", each).capsule for each in arrays]
-        )
-        results = Results(*map(capsule, written))
-        binding = _C.tokens_partial if is_partial else _C.tokens_finish
-        binding(call.allocator, call.stream, input.capsule, dim, tokens, self.vocabulary, results)
-
-    def finish(self, partial: Any, results: list[View]) -> None:
-        """`partial` is (fields, tokens). The kernel takes it with two dims before the tokens'."""
-        call, shape, tokens = self._call, self._shape, self.tokens
-        if len(shape) + 2 > _C.MAX_DIMS:
-            dims, shape = len(shape), without_unit_dims(shape)
-
-            def squeezed(array: Any) -> Any:
-                if array is None or array.ndim == 0:
-                    return array
-                return array.reshape((*shape, *array.shape[dims:]))
-
-            tokens = tokens._replace(indices=squeezed(tokens.indices), scale=squeezed(tokens.scale))
-            results = [call.view("out", squeezed(call.adopted("out", r.array))) for r in results]
-        merged = call.view_own("stats", partial.reshape(1, len(partial), *shape))
-        self.run(FINISH, merged, 0, tokens, *results)
-
 
 def first_out(out: Any) -> Any:
     return out[0] if isinstance(out, (tuple, list)) and out else out
-
-
-def with_scalar_as_number(tokens: Tokens) -> Tokens:
-    return tokens  # POSITIONAL: the spec has done it, so linear.py need not call this
 
 
 def arrays_of(results: list[View]) -> Results:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from fusedops._C import EACH_LOSS as EACH_LOSS
 from fusedops._C import LOGPROBS, LOGPROBS_AND_ENTROPY, TOTAL_LOSS
 from fusedops._C import MEAN_LOSS as MEAN_LOSS
-from fusedops._C import PARTIAL_FIELDS as PARTIAL_FIELDS
 
 from . import arguments
 from .arguments import LARGEST_FP32
@@ -207,19 +206,3 @@ def for_logprobs(index: Any, scale: Any, softcap: Any, entropy: Any) -> Tokens:
         scale, number = None, _finite("scale", scale)
     form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
     return Tokens(index, None, scale, number, _softcap(softcap), form, 0, 0.0, 0.0)
-
-
-# For the linear passes, until they take records. New code has FORMS and the named bindings.
-FORWARD, PARTIAL, FINISH, GRADIENT, FUSED = range(5)
-
-
-def is_loss(form: int) -> bool:
-    return FORMS[form].is_loss
-
-
-def is_reduced(form: int) -> bool:
-    return FORMS[form].is_reduced
-
-
-def index_name(form: int) -> str:
-    return FORMS[form].index_name

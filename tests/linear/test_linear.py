@@ -14,8 +14,9 @@ from token_cases import LOSS_OPTIONS, PLANS, loss_options
 from token_oracle import check_loss, loss_of, targets
 
 import fusedops
-from fusedops import _plans
-from fusedops._spec import tokens as _token_options
+from fusedops import _C, _plans
+from fusedops._spec.tokens import Results, for_loss
+from fusedops._torch.base.hooks import workspace
 from fusedops._torch.logits import passes
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
@@ -59,23 +60,15 @@ def test_each_plan_of_the_fused_pass(kernel_device, dtype, plan):
     target = torch.tensor([0, 1500, classes - 4, classes - 1, -100], device=kernel_device)
 
     def fused(logits, target, label_smoothing=0, softcap=None, **_):
-        tokens = _token_options.for_loss(
-            target, None, None, "sum", label_smoothing, None, softcap, 0
-        )
+        tokens = for_loss(target, None, None, "sum", label_smoothing, None, softcap, 0)
         vocabulary, chunk = Vocabulary(tokens, classes), logits.detach().clone()
         partial = logits.new_empty(5, len(target), dtype=working)
-        passes.run(
-            _token_options.FUSED,
-            chunk,
-            1,
-            tokens,
-            vocabulary,
-            (None, None, None, partial, None),
-            chunk,
+        _C.tokens_fused(
+            workspace, None, chunk, 1, tokens, vocabulary, Results(stats=partial), chunk
         )
         results = passes.allocate_results(chunk, target.shape, tokens, dtype, False)
         passes.finish(partial, tokens, vocabulary, results)
-        return results[0] + ((logits - logits.detach()) * chunk).sum()
+        return results.picked + ((logits - logits.detach()) * chunk).sum()
 
     with _plans.forced(**plan), mock.patch.object(fusedops, "cross_entropy", fused):
         for options in ({}, {"label_smoothing": 0.1, "softcap": 8.0}):

@@ -1,11 +1,12 @@
 """The linear forms against float64. Their logits are rounded to the products' dtype, as PyTorch's
 are, so the bound is PyTorch's own error on the same input."""
 
+import math
+
 import torch
 from token_oracle import loss_of, stats_of
 
 import fusedops
-from fusedops._spec.chunks import padded
 
 ONLY_OURS = ("max_workspace_bytes", "skip_ignored", "check_targets", "dtype")
 
@@ -20,9 +21,8 @@ def head(tokens, hidden, classes, dtype=torch.float32, device="cpu", bias=True):
 def room_for(tokens, weight):
     """A workspace that holds at least one token, and not many more than `tokens`."""
     classes, hidden = weight.shape
-    return (
-        tokens * (padded(classes, weight.itemsize) + hidden) * weight.itemsize + 24 * hidden + 256
-    )
+    padded_row = math.ceil(classes * weight.itemsize / 128) * 128
+    return tokens * (padded_row + hidden * weight.itemsize) + 24 * hidden + 256
 
 
 def distance(actual, expected):

@@ -2,7 +2,7 @@
 
 import torch
 
-from fusedops._torch.ops.linear.products import Products
+from fusedops import _C
 
 
 def peak_bytes(work):
@@ -13,15 +13,11 @@ def peak_bytes(work):
 
 
 class counting_products(list):
+    """Lists the shape of each product's left operand."""
+
     def __enter__(self):
-        self._real = real = Products.__call__
-
-        def counted(products, left, *args, **keywords):
-            self.append(left.shape)
-            real(products, left, *args, **keywords)
-
-        Products.__call__ = counted
+        _C.watch_products(self.append)
         return self
 
     def __exit__(self, *_):
-        Products.__call__ = self._real
+        _C.watch_products(None)

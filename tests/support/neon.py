@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 OPERATORS = ["logsumexp", "softmax", "merge_attention"]
 OPERATORS += [*[f"{name}_backward" for name in OPERATORS], "tokens"]
-OPERATORS += [name for name in vars(_C) if name.startswith("tokens_")]
+OPERATORS += [name for name in vars(_C) if name.startswith(("tokens_", "linear"))]
 MERGE = 1
 
 
@@ -69,9 +69,11 @@ class Server:
         runner = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 4)
         self._callbacks = [runner(lambda _, limits, *rest: bool(ctypes.memset(limits, 0, 20)))]
         self._callbacks += [
-            runner(lambda job, *_, kind=kind: self._run(kind, job)) for kind in range(3)
+            runner(lambda job, *_, kind=kind: self._run(kind, job))
+            for kind in range(len(self._job_bytes))
         ]
-        self._table = (ctypes.c_void_p * 4)(
+        # The last entry, for products, stays null.
+        self._table = (ctypes.c_void_p * (len(self._callbacks) + 1))(
             *[ctypes.cast(each, ctypes.c_void_p) for each in self._callbacks]
         )
 
@@ -114,5 +116,4 @@ class Server:
                     )
                     stack.enter_context(mock.patch.object(_C, name, stand_in))
             stack.enter_context(_plans.forced(backend=ctypes.addressof(self._table)))
-            stack.enter_context(mock.patch.object(_plans, "is_emulating", lambda: False))
             yield

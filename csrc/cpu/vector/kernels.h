@@ -5,6 +5,7 @@
 #include <tgmath.h>
 
 #include "core/integers.h"
+#include "core/linear_rules.h"
 #include "core/max_sum.h"
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
@@ -23,6 +24,7 @@
 #include "cpu/vector/token_strips.h"
 #include "cpu/vector/plain_losses.h"
 #include "cpu/vector/tokens.h"
+#include "cpu/vector/linear.h"
 // clang-format on
 
-const fo_cpu_kernels FO_KERNELS = {run_slices, run_merge, run_tokens};
+const fo_cpu_kernels FO_KERNELS = {run_slices, run_merge, run_tokens, run_copy, run_column_sums};

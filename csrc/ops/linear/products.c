@@ -1,96 +1,122 @@
-#include "ops/linear/products.h"
+// A chunk's logits from its hidden states, and the operands' gradients from that of the logits.
+#include "ops/linear/loop.h"
 
-#include "core/integers.h"
-#include "ops/checks.h"
-
-static const fo_backend* find_gpu_backend(const fo_host* host, fo_device device, fo_error* error) {
-  const fo_backend* backend = fo_find_backend(host, device, error);
-  if (backend != &fo_cpu_backend) return backend;
-  fo_fail(error, FO_ERROR_DEVICE, "input is on the CPU: expected a CUDA device");
-  return NULL;
-}
-
-static bool is_dense_along(const fo_tensor* tensor, int dim) {
-  return tensor->shape[dim] == 1 || tensor->strides[dim] == fo_itemsize(tensor->dtype);
-}
-
-static bool take_matrix(const fo_tensor* tensor, int64_t rows, int64_t columns,
-                        const fo_tensor* first, fo_matrix* matrix, fo_error* error) {
-  const int64_t shape[] = {rows, columns};
-  if (!fo_check_operand(tensor, first, FO_FLOATS, error) ||
-      !fo_check_shape(tensor, shape, 2, error)) {
-    return false;
+static bool multiply_on_gpu(const fo_loop* loop, const fo_product_job* whole) {
+  const fo_launch launch = {loop->call->input->device.index, loop->host->stream, NULL};
+  const int64_t depth = whole->left.columns;
+  const int64_t step = fo_product_depth(depth, whole->left.dtype, whole->tf32);
+  fo_product_job job = *whole;
+  bool ran = true;
+  loop->host->suspend(loop->host);
+  for (int64_t first = 0; ran && first < depth; first += step) {
+    job.left = fo_columns_of(whole->left, first, fo_min(step, depth - first));
+    job.right = fo_rows_of(whole->right, first, job.left.columns);
+    ran = loop->backend->run_product(&job, &launch, loop->error);
+    job.bias = fo_matrix_of(NULL);
+    job.accumulates = true;
   }
-  for (int outer = 0; outer < 2 && !fo_is_empty(tensor); ++outer) {
-    const int64_t pitch = tensor->strides[outer] / fo_itemsize(tensor->dtype);
-    const int64_t run = shape[1 - outer];
-    if (is_dense_along(tensor, 1 - outer) && (pitch >= run || shape[outer] == 1)) {
-      *matrix = (fo_matrix){tensor->data, fo_max(pitch, run), outer == 1};
-      return true;
-    }
-  }
-  return fo_fail(error, FO_ERROR_ARGUMENT, "%s is empty or strided: expected dense rows or columns",
-                 tensor->name);
-}
-
-static bool build_product(const fo_product_call* call, fo_product_job* job, fo_error* error) {
-  const fo_tensor* left = call->left;
-  const fo_tensor* result = call->result;
-  const fo_tensor* bias = call->bias;
-  if (left->ndim != 2 || result->ndim != 2 || call->workspace->ndim != 1) {
-    return fo_fail(error, FO_ERROR_ARGUMENT, "a product's operand has the wrong number of dims");
-  }
-  *job = (fo_product_job){.rows = left->shape[0],
-                          .columns = result->shape[1],
-                          .depth = left->shape[1],
-                          .bias = bias ? bias->data : NULL,
-                          .dtype = left->dtype,
-                          .result_dtype = result->dtype,
-                          .accumulates = call->accumulates,
-                          .tf32 = call->tf32,
-                          .workspace = call->workspace->data,
-                          .workspace_bytes = (size_t)call->workspace->shape[0]};
-  if (!take_matrix(left, job->rows, job->depth, left, &job->left, error) ||
-      !take_matrix(call->right, job->depth, job->columns, left, &job->right, error) ||
-      !take_matrix(result, job->rows, job->columns, left, &job->result, error) ||
-      (bias && !(fo_check_operand(bias, left, FO_FLOATS, error) &&
-                 fo_check_shape(bias, &job->columns, 1, error)))) {
-    return false;
-  }
-  const bool fits = !job->result.transposed && call->right->dtype == job->dtype &&
-                    (!bias || (bias->dtype == result->dtype && is_dense_along(bias, 0)));
-  return fits || fo_fail(error, FO_ERROR_ARGUMENT, "a product's dtypes or strides do not match");
-}
-
-bool fo_multiply(const fo_product_call* call, fo_host* host, fo_error* error) {
-  const fo_device device = call->left->device;
-  const fo_backend* backend = find_gpu_backend(host, device, error);
-  fo_product_job job;
-  if (!backend || !build_product(call, &job, error)) return false;
-  const fo_launch launch = {device.index, host->stream, NULL};
-  host->suspend(host);
-  const bool ran = backend->run_product(&job, &launch, error);
-  host->resume(host);
+  loop->host->resume(loop->host);
   return ran;
 }
 
-bool fo_rescale(const fo_tensor* values, const fo_tensor* factor, fo_host* host, fo_error* error) {
-  const fo_backend* backend = find_gpu_backend(host, values->device, error);
-  if (!backend || !fo_check_operand(values, values, FO_FLOATS, error) ||
-      !fo_check_operand(factor, values, FO_FLOATS, error) ||
-      !fo_check_shape(factor, NULL, 0, error)) {
+static bool multiply(const fo_loop* loop, fo_product_job job) {
+  const fo_linear_callbacks* callbacks = loop->call->callbacks;
+  job.tf32 = loop->call->tf32;
+  job.workspace = loop->product_scratch.data;
+  job.workspace_bytes = (size_t)loop->chunks.product_bytes;
+  if (callbacks->watch && !fo_called_back(loop, callbacks->watch(callbacks, &job))) return false;
+  if (job.result.rows == 0 || job.result.columns == 0) return true;
+  if (job.left.columns == 0) {  // a sum of no terms
+    if (!job.bias.owner) return job.accumulates || fo_fill(loop, job.result, 0);
+    job.bias.rows = job.result.rows;
+    job.bias.row_step = 0;
+    return fo_copy(loop, job.bias, job.result);
+  }
+  if (loop->backend->run_product) return multiply_on_gpu(loop, &job);
+  return fo_called_back(loop, callbacks->multiply(callbacks, &job));
+}
+
+static fo_matrix columns_for(const fo_piece* piece, fo_matrix logits, int64_t tokens) {
+  return fo_columns_of(fo_rows_of(logits, 0, tokens), piece->first, piece->weight.rows);
+}
+
+static bool make_logits_of(const fo_loop* loop, const fo_piece* piece, fo_matrix hidden) {
+  return !piece->weight.owner ||
+         multiply(loop, (fo_product_job){.left = hidden,
+                                         .right = fo_transposed(piece->weight),
+                                         .bias = piece->bias,
+                                         .result = columns_for(piece, loop->logits, hidden.rows)});
+}
+
+bool fo_make_logits(const fo_loop* loop, fo_matrix hidden) {
+  return make_logits_of(loop, &loop->last, hidden) && make_logits_of(loop, &loop->main, hidden);
+}
+
+static bool to_hidden(const fo_loop* loop, const fo_piece* piece, fo_matrix result,
+                      bool accumulates) {
+  return multiply(loop, (fo_product_job){.left = columns_for(piece, loop->gradient, result.rows),
+                                         .right = piece->weight,
+                                         .result = result,
+                                         .accumulates = accumulates});
+}
+
+static bool write_input_gradient(const fo_loop* loop, fo_chunk chunk) {
+  const fo_matrix place = fo_in_chunk(loop->input_sum, chunk);
+  const fo_matrix staged = loop->staged_input_gradient;
+  const fo_matrix result = staged.owner ? fo_for_chunk(staged, chunk) : place;
+  // The last classes come first, so that there is one rounding that matters.
+  const bool has_last = loop->last.weight.owner != NULL;
+  if ((has_last && !to_hidden(loop, &loop->last, result, false)) ||
+      !to_hidden(loop, &loop->main, result, has_last)) {
     return false;
   }
-  if (fo_is_empty(values)) return true;
-  if (values->ndim != 1 || !is_dense_along(values, 0) ||
-      (uintptr_t)values->data % FO_VECTOR_BYTES != 0 ||
-      factor->dtype != (values->dtype == FO_F64 ? FO_F64 : FO_F32)) {
-    return fo_fail(error, FO_ERROR_ARGUMENT, "a rescaling's dtypes or strides do not match");
-  }
-  const fo_rescale_job job = {values->data, values->shape[0], values->dtype, factor->data};
-  const fo_launch launch = {values->device.index, host->stream, NULL};
-  host->suspend(host);
-  const bool ran = backend->run_rescale(&job, &launch, error);
-  host->resume(host);
+  if (!loop->call->rows) return fo_copy(loop, result, place);
+  return fo_scatter(loop, result, fo_in_chunk(loop->rows, chunk), loop->input_sum);
+}
+
+static bool add_weight_gradient(const fo_loop* loop, const fo_piece* piece, fo_chunk chunk,
+                                fo_matrix hidden) {
+  return !piece->weight_sum.owner ||
+         multiply(loop, (fo_product_job){
+                            .left = fo_transposed(columns_for(piece, loop->gradient, chunk.count)),
+                            .right = hidden,
+                            .result = piece->weight_sum,
+                            .accumulates = chunk.start > 0});
+}
+
+static bool add_bias_gradient(const fo_loop* loop, fo_chunk chunk) {
+  if (!loop->bias_sum.owner || loop->classes == 0) return true;
+  const fo_column_sum_job job = {fo_for_chunk(loop->gradient, chunk), loop->bias_sum,
+                                 chunk.start > 0};
+  const fo_launch launch = {loop->call->input->device.index, loop->host->stream, NULL};
+  loop->host->suspend(loop->host);
+  const bool ran = loop->backend->run_column_sums(&job, &launch, loop->error);
+  loop->host->resume(loop->host);
   return ran;
+}
+
+bool fo_start_gradients(const fo_loop* loop) {
+  return !loop->call->rows || fo_fill(loop, loop->input_sum, 0);
+}
+
+bool fo_add_gradients(const fo_loop* loop, fo_chunk chunk, fo_matrix hidden) {
+  return (!loop->input_sum.owner || write_input_gradient(loop, chunk)) &&
+         add_weight_gradient(loop, &loop->last, chunk, hidden) &&
+         add_weight_gradient(loop, &loop->main, chunk, hidden) && add_bias_gradient(loop, chunk);
+}
+
+static bool complete_weight_gradient(const fo_loop* loop, const fo_piece* piece) {
+  if (!piece->weight_sum.owner) return true;
+  const int64_t count = fo_min(piece->weight.rows, loop->classes - piece->first);
+  return fo_copy(loop, fo_rows_of(piece->weight_sum, 0, count),
+                 fo_rows_of(fo_matrix_of(loop->call->of_weight), piece->first, count));
+}
+
+bool fo_complete_head_gradients(const fo_loop* loop) {
+  const fo_matrix of_bias = fo_matrix_of(loop->call->of_bias);
+  if (loop->chunks.count == 0) {
+    return fo_fill(loop, fo_matrix_of(loop->call->of_weight), 0) && fo_fill(loop, of_bias, 0);
+  }
+  return complete_weight_gradient(loop, &loop->main) &&
+         complete_weight_gradient(loop, &loop->last) && fo_copy(loop, loop->bias_sum, of_bias);
 }

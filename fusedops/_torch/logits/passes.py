@@ -1,8 +1,7 @@
 """What the operators on logits and on a linear head share: their arguments, results and passes."""
 
 import math
-from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +12,6 @@ from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape
 from fusedops._spec.tokens import (
     FORMS,
-    FUSED,
-    GRADIENT,
     Results,
     Tokens,
     arrays_of,
@@ -25,7 +22,6 @@ from fusedops._torch.base.composed import working_dtype
 from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Operator
 from fusedops._torch.base.tensors import DIALECT
-from fusedops._torch.ops.linear import flops
 from fusedops._torch.parallel.collectives import no_forward_mode, sum_in_place
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
@@ -90,14 +86,7 @@ def finish(partial: Tensor, tokens: Tokens, vocabulary: Vocabulary, results: Any
     """From this rank's partial states, which are (fields, *the tokens' shape)."""
     shape = partial.shape[1:]
     states = vocabulary.exchange(partial.view(len(partial), math.prod(shape)))
-    finish_states(states, shape, tokens, vocabulary, results)
-
-
-def finish_states(
-    states: Tensor, shape: Shape, tokens: Tokens, vocabulary: Vocabulary, results: Any
-) -> None:
-    """From every rank's, which are (ranks, fields, tokens). `shape` is the tokens'."""
-    results = results if hasattr(results, "picked") else Results(*results)  # POSITIONAL
+    vocabulary.raise_own_fault()
     if len(shape) + 2 > _C.MAX_DIMS:  # so they stay flat, and the rest follow
 
         def flat(values: Any, at: int = 0) -> Any:
@@ -126,7 +115,9 @@ class _Shard(NamedTuple):
 
 
 def _launch_verdict(call: _Shard, verdict: Tensor) -> None:
-    verdict.copy_(Vocabulary(call.tokens, call.width).verdict(call.tokens.indices))
+    vocabulary = Vocabulary(call.tokens, call.width)
+    verdict.copy_(vocabulary.verdict(call.tokens.indices))
+    vocabulary.raise_own_fault()
 
 
 def _batched_verdict(_: int, batch_dims: _Shard, call: _Shard) -> Any:
@@ -151,8 +142,8 @@ def composed_results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtyp
     if tokens.group is None:
         return composed.results(logits, dim, tokens, dtype)
     unscaled = with_arrays(tokens, tokens.indices, tokens.weight, None)
-    verdict = _verdict(_Shard(logits.shape[dim], unscaled))
     results = composed.results(logits, dim, tokens, dtype)
+    verdict = _verdict(_Shard(logits.shape[dim], unscaled))  # last, as one rank may raise alone
     return Results(*[None if each is None else each * verdict.to(each.dtype) for each in results])
 
 
@@ -176,78 +167,3 @@ def saved_call(ctx: Any, upstream: Any) -> tuple[list[Any], Tokens, Upstream]:
     indices, weight, scale, stats, divisor, *operands = ctx.saved_tensors
     pulled = Upstream(stats, divisor, upstream.picked, upstream.lse, upstream.entropy)
     return operands, with_arrays(ctx.tokens, indices, weight, scale), pulled
-
-
-# POSITIONAL: all that follows is for ops/linear/operators.py, and goes once that is an Operator of
-# records, as ops/tokens/operators.py is.
-FIELDS, SCALE_FIELD = len(Tokens._fields), Tokens._fields.index("scale")
-
-
-def run(
-    step: int,
-    logits: Tensor,
-    dim: int,
-    tokens: Tokens,
-    vocabulary: Vocabulary,
-    results: Any,
-    gradient: Any = None,
-    scale_gradient: Any = None,
-) -> None:
-    given: Any = workspace, None, logits, dim, tokens, vocabulary, Results(*results)
-    if step == GRADIENT:
-        _C.tokens_backward(*given, gradient, scale_gradient)  # type: ignore[call-arg]
-    elif step == FUSED:
-        _C.tokens_fused(*given, gradient)  # type: ignore[call-arg]
-    else:
-        _C.tokens_partial(*given)
-
-
-def save(ctx: Any, operands: Sequence[Any], tokens: Tokens, by_products: Sequence[Any]) -> None:
-    stats, divisor, *others = by_products
-    save_call(ctx, operands, tokens, Results(stats=stats, divisor=divisor), *others)
-
-
-def restore(ctx: Any) -> tuple[list[Any], Tokens, list[Any]]:
-    operands, tokens, pulled = saved_call(ctx, Results())
-    return operands, tokens, [pulled.stats, pulled.divisor]
-
-
-class TokenOperator:
-    def __init__(self, schema: str, tokens_at: int, **parts: Any) -> None:
-        head, _, tail = schema.partition(") ->")
-        names = [each.split()[-1] for each in head.split(",")][:-1]
-        names.insert(tokens_at + FIELDS - 1, "num_classes")
-        self._takes: Any = namedtuple("Call", names)  # type: ignore[misc]
-        self._takes.__annotations__ = dict.fromkeys(names, Any)
-        outputs = [*Results._fields, "a", "b", "c", "d"][: tail.count(",") + 1]
-        returns: Any = namedtuple("Outputs", outputs)  # type: ignore[misc]
-
-        def backward(ctx: Any, needs: Any, upstream: Any) -> Any:
-            gradients = parts["backward"](ctx, [needs.get(name) for name in names], *upstream)
-            return dict(zip(names, gradients, strict=True))
-
-        self._operator = Operator(
-            schema,
-            takes=self._takes,
-            returns=returns,
-            allocate=lambda call: returns(*parts["allocate"](*call)),
-            launch=lambda call, results: parts["launch"](*call, results),
-            composed=lambda call: returns(*parts["composed"](*call)[: len(outputs)]),
-            save=parts.get("save"),
-            backward=backward if "backward" in parts else None,
-        )
-
-    def __call__(self, *args: Any) -> Any:
-        return self._operator(self._takes(*args))
-
-    def run(self, *args: Any) -> Any:
-        return self._operator.run(self._takes(*args))
-
-    def composed(self, *args: Any) -> Any:
-        return self._operator.composed(self._takes(*args))
-
-    def count_flops_by(self, formula: Callable[..., int]) -> None:
-        flops.register(
-            self._operator.registered.overloadpacket,
-            lambda *args, out_val, **_: formula(*self._operator.signature.record(args), out_val),
-        )

@@ -1,14 +1,14 @@
 """The classes that a rank's logits hold, and the exchange of partial states between ranks.
 
 A rank that failed alone would leave the others waiting. So whatever is wrong with one rank's shard
-travels with its states, and every rank reports it.
+travels with its states, and every rank reports it. Where the hosts don't look at the exchange, a
+rank raises only what it knows by itself, once the call's collectives are behind it.
 """
 
 import torch
 from torch import Tensor
 
 from fusedops import _C
-from fusedops._spec.chunks import too_little_workspace
 from fusedops._spec.tokens import EQUAL_SHARDS, Tokens, given_start, ignored_index
 from fusedops._torch.base.private import process_group
 
@@ -45,10 +45,16 @@ class Vocabulary:
         self._is_introduced = False
 
     def report_workspace(self, limit: int, needed: int) -> None:
-        self._header[:2] = max(limit, -_UNKNOWN_CLASSES), -needed
+        self._header[:2] = limit, -needed
 
     def announce_input_gradient(self) -> None:
         self._header[3] = 1
+
+    def raise_own_fault(self) -> None:
+        """Only after the call's last collective."""
+        if self._tokens.group is not None:
+            start, width, _, _ = self._header
+            _check_own(start, width, process_group(self._tokens.group).rank())
 
     def checks_on_host(self, like: Tensor) -> bool:
         return like.is_cpu or self._tokens.check_targets
@@ -91,12 +97,7 @@ class Vocabulary:
         tokens, classes = self._tokens, int(shards[:, 1].sum())
         starts, widths, expected, sums = shards.T.tolist()
         for rank, (start, width) in enumerate(zip(starts, widths, strict=True)):
-            if width < 0:
-                raise ValueError(f"{too_little_workspace(start, -width)}, on rank {rank}")
-            if start < 0:
-                raise ValueError(
-                    f"vocab_start is {start}: expected a class, from 0, on rank {rank}"
-                )
+            _check_own(start, width, rank)
         for count in expected:
             if count in (_NOT_GIVEN, classes):
                 continue
@@ -119,6 +120,17 @@ class Vocabulary:
                 "expected the same on every rank"
             )
         _C.check_indices(tokens.indices.cpu(), classes, ignored_index(tokens))
+
+
+def _check_own(start: int, width: int, rank: int) -> None:
+    """What a rank's header shows by itself."""
+    if width < 0:
+        raise ValueError(
+            f"max_workspace_bytes is {start}: expected at least {-width}, which one token needs, "
+            f"on rank {rank}"
+        )
+    if start < 0:
+        raise ValueError(f"vocab_start is {start}: expected a class, from 0, on rank {rank}")
 
 
 def _are_whole(shards: Tensor) -> Tensor:

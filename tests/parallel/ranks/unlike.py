@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusedops
 from fusedops import distributed
-from fusedops._spec import chunks as _chunks
+from fusedops._spec import linear
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
 IS_LAST = RANK == SIZE - 1
@@ -28,7 +28,7 @@ BLOCK, TOKENS, HIDDEN = 8, (3, 13), 16
 
 
 def small_blocks():
-    return mock.patch.object(_chunks, "BLOCK_TOKENS", BLOCK)
+    return mock.patch.object(linear, "BLOCK_TOKENS", BLOCK)
 
 
 @contextmanager
@@ -44,12 +44,26 @@ def of_all_ranks(value):
     return everyone
 
 
-def assert_all_report(call, device, error, message):
+def assert_all_report(call, device, error, message, last_knows=False):
     """`call` takes the flag check_targets, and returns a result."""
     with pytest.raises(error, match=message) as caught:
         call(True)
     assert len(set(of_all_ranks(str(caught.value)))) == 1 and "\n" not in str(caught.value)
-    assert_all_give_nan(call, device)
+    assert_unchecked_ranks_report(call, device, error, message, last_knows)
+
+
+def assert_unchecked_ranks_report(call, device, error, message, last_knows):
+    """A rank that knows of its own fault raises, but only once nobody waits for it."""
+    if not last_knows:
+        assert_all_give_nan(call, device)
+        return
+    with unchecked() if device == "cpu" else nullcontext(), collectives() as sizes:
+        if IS_LAST:
+            with pytest.raises(error, match=message):
+                call(False)
+        else:
+            assert call(False).isnan().all()
+    assert sizes and of_all_ranks(sizes) == [sizes] * SIZE
 
 
 def assert_all_give_nan(call, device):
@@ -81,12 +95,12 @@ def four_forms(input, weight, target, /, **options):
     }
 
 
-def assert_forms_report(forms, device, error, message, names=None):
+def assert_forms_report(forms, device, error, message, names=None, last_knows=False):
     for name in names or forms:
         if device == "cuda" and "logprobs" in name:
-            assert_all_give_nan(forms[name], device)
+            assert_unchecked_ranks_report(forms[name], device, error, message, last_knows)
         else:
-            assert_all_report(forms[name], device, error, message)
+            assert_all_report(forms[name], device, error, message, last_knows)
 
 
 def ranks_may_differ(device):
@@ -146,7 +160,7 @@ def ranks_train_one_shard_alone(device):
 
 
 def ranks_exchange_blocks(device):
-    tokens = 2 * _chunks.BLOCK_TOKENS + 100
+    tokens = 2 * linear.BLOCK_TOKENS + 100
     operands = head((tokens,), 8, CLASSES, device=device)[:2]
     for (part, where), (room, passes) in itertools.product(
         list(shards())[:2], [(1300, 3), (500, 4)]
@@ -186,13 +200,23 @@ def ranks_report_one_ranks_mistake(device):
     starts = [(2**50, "each class once"), (2**70, "each class once"), (-(2**70), "vocab_start")]
     starts += [(start, f"vocab_start is {start}: .* rank {SIZE - 1}") for start in (-1, -7)]
     for (start, message), weights in itertools.product(starts, (None, class_weight)):
-        start = start if IS_LAST else 10 * RANK
-        forms = four_forms(input, weight, target, vocab_start=start, weight=weights)
-        assert_forms_report(forms, device, ValueError, message)
+        own = start if IS_LAST else 10 * RANK
+        forms = four_forms(input, weight, target, vocab_start=own, weight=weights)
+        assert_forms_report(forms, device, ValueError, message, last_knows=start < 0)
+
+    def with_no_kernel(check):
+        logits, own = input.detach()[:, :10].int(), -7 if IS_LAST else 10 * RANK
+        options = {"dtype": input.dtype, "vocab_start": own, "check_targets": check}
+        return distributed.cross_entropy(logits, target, **options)
+
+    assert_all_report(with_no_kernel, device, ValueError, "vocab_start is -7", last_knows=True)
 
     forms = four_forms(input, weight, target, max_workspace_bytes=100 if IS_LAST else None)
     message = f"max_workspace_bytes is 100: .* rank {SIZE - 1}"
-    assert_forms_report(forms, device, ValueError, message, ["linear", "linear logprobs"])
+    names = ["linear", "linear logprobs"]
+    for blocks in (nullcontext(), mock.patch.object(linear, "BLOCK_TOKENS", 2)):
+        with blocks:
+            assert_forms_report(forms, device, ValueError, message, names, last_knows=True)
     forms = four_forms(input, weight, target, weight=class_weight[: 3 if IS_LAST else None])
     assert_forms_report(forms, device, RuntimeError, r"shape \[3\]", ["logits", "linear"])
     forms = four_forms(input, weight, target, num_classes=10 * SIZE + IS_LAST)

@@ -7,16 +7,22 @@ from typing import Any
 import torch
 
 from fusedops._torch.base import private
+from fusedops._torch.base.operator import Operator
 
 _FORMULAS: dict[Any, Callable[..., int]] = {}
 
 
-def register(operator: Any, formula: Callable[..., int]) -> None:
-    """`formula` takes the schema's arguments, and the results as `out_val`."""
-    _FORMULAS[operator] = formula
+def register(operator: Operator, count: Callable[[Any], int]) -> None:
+    """`count` takes the operator's call."""
+
+    def formula(*args: Any, **_: Any) -> int:
+        return count(operator.signature.record(args))
+
+    packet = operator.registered.overloadpacket
+    _FORMULAS[packet] = formula
     # It is not imported for this, since it loads Triton.
     if module := sys.modules.get("torch.utils.flop_counter"):
-        module.register_flop_formula(operator, get_raw=True)(formula)
+        module.register_flop_formula(packet, get_raw=True)(formula)
 
 
 def join_counters() -> bool:

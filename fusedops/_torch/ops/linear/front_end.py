@@ -15,7 +15,8 @@ from fusedops._torch.logits import checks, composed
 from fusedops._torch.logits.passes import stats_dtype
 
 from . import flops
-from .operators import forward
+from .loop import Head
+from .operators import Forward, Wanted, forward
 
 
 class Linear(NamedTuple):
@@ -122,7 +123,8 @@ def run(request: Request, check_targets: bool = False) -> Any:
         forms = (
             FORMS[tokens.form].is_reduced and not private.is_exporting() and tokens.scale is None
         )
-        head = input, weight, bias, rows, product_dtype, limit
-        return operator(*head, *tokens, dtype, keep_stats, *[forms and need for need in needs])
+        wanted = Wanted(*needs) if forms else Wanted()
+        head = Head(input, weight, bias, rows, product_dtype, limit)
+        return operator(Forward(head, tokens, dtype, keep_stats, wanted))
 
     return checks.results_of(results, tokens, dtype)

@@ -1,0 +1,29 @@
+#include "cpu/linear.h"
+
+#include <math.h>
+
+#include "core/linear_rules.h"
+#include "cpu/convert.h"
+
+static double weight_of(const fo_gain_job* job, int64_t target) {
+  double weight = 1;
+  if (job->class_weight.data) {
+    fo_read_run(&weight, 1, fo_class_weight_of(job, target), 0, job->class_weight.dtype);
+  }
+  return weight;
+}
+
+bool fo_cpu_gain(const fo_gain_job* job, const fo_launch* launch, fo_error* error) {
+  (void)launch, (void)error;
+  double counted = 0;
+  for (int64_t i = 0; job->averages && i < job->targets.rows; ++i) {
+    const int64_t target = fo_integer_in(&job->targets, i);
+    if (target != job->ignore_index) counted += weight_of(job, target);
+  }
+  double largest = fabs(weight_of(job, 0));
+  for (int64_t i = 1; job->lifts && job->class_weight.data && i < job->class_weight.rows; ++i) {
+    largest = fmax(largest, fabs(weight_of(job, i)));
+  }
+  fo_write_gain(job, counted, largest);
+  return true;
+}

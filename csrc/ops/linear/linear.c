@@ -1,0 +1,99 @@
+// The loop over chunks, and the order of a call's steps.
+#include <math.h>
+
+#include "ops/checks.h"
+#include "ops/linear/loop.h"
+
+static bool run_chunks(fo_loop* loop, fo_loss_step* loss, bool differentiates) {
+  const fo_linear_callbacks* callbacks = loop->call->callbacks;
+  for (fo_chunk chunk = {0, 0}; chunk.start < loop->taken; chunk.start += chunk.count) {
+    chunk.count = fo_chunk_end(&loop->chunks, chunk.start) - chunk.start;
+    fo_matrix hidden;
+    if (!fo_called_back(loop, callbacks->may_continue(callbacks)) ||
+        !fo_stage_hidden(loop, chunk, &hidden) || !fo_make_logits(loop, hidden) ||
+        !loss(loop, chunk) || (differentiates && !fo_add_gradients(loop, chunk, hidden))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+static bool take_states_and_gradient_of_all_ranks(fo_loop* loop, fo_chunk chunk) {
+  return fo_take_states(loop, chunk) && fo_take_gradient_of_all_ranks(loop, chunk);
+}
+
+static bool run_forward_chunks(fo_loop* loop) {
+  if (!loop->differentiates) return run_chunks(loop, fo_take_states, false);
+  if (loop->call->ranks == 0) return run_chunks(loop, fo_take_states_and_gradient, true);
+  if (loop->chunks.blocks) return run_chunks(loop, take_states_and_gradient_of_all_ranks, true);
+  // A chunk can't hold a block until the others' states come, so the logits are made twice.
+  return run_chunks(loop, fo_take_states, false) && fo_share_states(loop, loop->taken) &&
+         run_chunks(loop, fo_take_gradient_of_all_ranks, true);
+}
+
+static bool is_short_of_workspace(const fo_loop* loop) {
+  return loop->call->limit < loop->chunks.bytes_a_token;
+}
+
+static bool run_forward(fo_loop* loop) {
+  if (!fo_stage_token_values(loop) || !fo_start_states(loop) ||
+      (loop->differentiates && !fo_choose_gain(loop))) {
+    return false;
+  }
+  // A rank that can't run a chunk must not leave the others waiting.
+  const bool has_states =
+      is_short_of_workspace(loop)
+          ? fo_fill(loop, loop->partial, NAN) && fo_fill(loop, loop->input_sum, NAN)
+          : fo_stage_head(loop) && fo_start_gradients(loop) && run_forward_chunks(loop) &&
+                fo_complete_head_gradients(loop);
+  return has_states && fo_share_states(loop, loop->taken) && fo_finish_results(loop) &&
+         fo_complete_token_gradients(loop);
+}
+
+static bool run_backward(fo_loop* loop) {
+  return fo_stage_token_values(loop) && fo_stage_head(loop) && fo_start_gradients(loop) &&
+         run_chunks(loop, fo_take_gradient, loop->differentiates) &&
+         fo_complete_head_gradients(loop) && fo_complete_token_gradients(loop);
+}
+
+static bool open_loop(fo_loop* loop, int64_t* bytes) {
+  const fo_linear_call* call = loop->call;
+  loop->backend = fo_find_backend(loop->host, call->input->device, loop->error);
+  if (!loop->backend || !fo_check_linear_call(loop)) return false;
+  *bytes = fo_lay_out(loop);
+  return call->ranks > 0 || !is_short_of_workspace(loop) ||
+         fo_fail(loop->error, FO_ERROR_VALUE,
+                 "max_workspace_bytes is %lld: expected at least %lld, which one token needs",
+                 (long long)call->limit, (long long)loop->chunks.bytes_a_token);
+}
+
+bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_needs* needs,
+                         fo_error* error) {
+  static const fo_tensor no_memory;
+  fo_loop loop = {.call = call, .workspace = &no_memory, .host = host, .error = error};
+  if (!open_loop(&loop, &needs->bytes)) return false;
+  needs->least_limit = loop.chunks.bytes_a_token;
+  return true;
+}
+
+bool fo_linear_run(const fo_linear_call* call, const fo_tensor* workspace, fo_host* host,
+                   fo_error* error) {
+  fo_loop loop = {.call = call, .workspace = workspace, .host = host, .error = error};
+  int64_t bytes = 0;
+  return open_loop(&loop, &bytes) && fo_check_workspace(&loop, bytes) &&
+         (call->is_backward ? run_backward : run_forward)(&loop);
+}
+
+bool fo_linear_rescale(const fo_tensor* gradient, const fo_tensor* factor, const fo_tensor* result,
+                       fo_host* host, fo_error* error) {
+  const fo_linear_call call = {.input = gradient};
+  const fo_loop loop = {.call = &call,
+                        .backend = fo_find_backend(host, gradient->device, error),
+                        .host = host,
+                        .error = error};
+  return loop.backend && fo_check_contiguous(gradient, gradient, error) &&
+         fo_check_contiguous(result, gradient, error) &&
+         fo_check_operand(factor, gradient, FO_FLOATS, error) &&
+         fo_check_shape(factor, NULL, 0, error) &&
+         fo_scale_by(&loop, fo_matrix_of(factor), fo_matrix_of(gradient), fo_matrix_of(result));
+}

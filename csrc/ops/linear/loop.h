@@ -1,0 +1,130 @@
+// One checked call on its way through the chunks, and the steps that linear.c puts in order.
+#ifndef FUSEDOPS_OPS_LINEAR_LOOP_H
+#define FUSEDOPS_OPS_LINEAR_LOOP_H
+
+#include "ops/linear/linear.h"
+
+typedef struct {
+  int64_t start, count;  // among the tokens that are taken
+} fo_chunk;
+
+// Classes that get products of their own.
+typedef struct {
+  int64_t first;
+  fo_matrix weight, bias, weight_sum;
+} fo_piece;
+
+// A matrix is a view of the call's own tensor where that will do, and else lies in the workspace.
+typedef struct {
+  const fo_linear_call* call;
+  const fo_tensor* workspace;
+  const fo_backend* backend;
+  fo_host* host;
+  fo_error* error;
+
+  int token_dims;
+  int64_t tokens, taken, classes, hidden, picks;
+  fo_dtype stats_dtype;
+  bool differentiates;  // the logits
+  fo_blocks blocks;
+  fo_chunk_plan chunks;
+  int64_t shared, blocks_sent;  // how far fo_share_states has come
+
+  fo_nested_matrix input;
+  fo_matrix weight, bias;
+  // cuBLAS takes up to ten times as long if the classes don't fill whole 16-byte vectors, however
+  // the rows are padded. So the last few are a piece of their own, with zero-padded weights, whose
+  // logits reach into the padding of a chunk's rows.
+  fo_piece main, last;
+  fo_matrix product_scratch, gain;
+
+  // A row for each token that is taken.
+  fo_matrix rows, index, scale;
+  fo_matrix partial;                                  // forward's
+  fo_matrix stats, picked, lse, entropy, scale_sums;  // backward's
+
+  // A row for each token. The states of all ranks stand side by side.
+  fo_matrix own_states, states;
+
+  // A row for each token of a chunk. The gradient takes the logits' place, unless they are kept.
+  fo_matrix staged_hidden, logits, gradient, staged_input_gradient;
+  fo_matrix chunk_states, chunk_stats, chunk_losses;
+
+  // The gradients while they are summed over chunks or ranks.
+  fo_matrix input_sum, weight_sum, bias_sum;
+} fo_loop;
+
+static inline bool fo_is_staged(const fo_loop* loop, fo_matrix m) {
+  return m.owner == loop->workspace;
+}
+
+static inline fo_matrix fo_in_chunk(fo_matrix of_tokens, fo_chunk chunk) {
+  return fo_rows_of(of_tokens, chunk.start, chunk.count);
+}
+
+static inline fo_matrix fo_for_chunk(fo_matrix buffer, fo_chunk chunk) {
+  return fo_rows_of(buffer, 0, chunk.count);
+}
+
+static inline bool fo_called_back(const fo_loop* loop, bool succeeded) {
+  return succeeded || fo_fail(loop->error, FO_ERROR_HOST, "a callback failed");
+}
+
+// Whether ranks exchange the states in blocks, and not all at once.
+static inline bool fo_exchanges_blocks(const fo_linear_call* call) {
+  return call->ranks > 0 && !call->is_backward && fo_is_reduced(call->tokens.options.form);
+}
+
+// An ignored token's zero gradient, times a NaN in its hidden state, would spoil a product.
+static inline bool fo_zeroes_ignored(const fo_loop* loop) {
+  return loop->differentiates && fo_is_loss(loop->call->tokens.options.form) && !loop->call->rows;
+}
+
+// checks.c. The first sets the loop's sizes.
+bool fo_check_linear_call(fo_loop* loop);
+bool fo_check_workspace(const fo_loop* loop, int64_t bytes);
+bool fo_check_contiguous(const fo_tensor* written, const fo_tensor* like, fo_error* error);
+
+// workspace.c. It plans the chunks, sets every matrix, and returns the bytes that they take. A size
+// query gives it a workspace with no memory.
+int64_t fo_lay_out(fo_loop* loop);
+
+// copies.c
+// `dims` dims from `first` on are the rows, and the one that is left, if any, the columns.
+fo_nested_matrix fo_nested(const fo_tensor* tensor, int first, int dims);
+// A tensor of up to two dims, or a contiguous one. Its last dim is the columns.
+fo_matrix fo_matrix_of(const fo_tensor* tensor);
+bool fo_run_copy(const fo_loop* loop, const fo_copy_job* job);
+bool fo_copy(const fo_loop* loop, fo_matrix from, fo_matrix to);  // nothing, if they are the same
+bool fo_fill(const fo_loop* loop, fo_matrix to, double value);
+bool fo_scale_by(const fo_loop* loop, fo_matrix factor, fo_matrix from, fo_matrix to);
+// `rows` may be absent, for all of them.
+bool fo_gather(const fo_loop* loop, const fo_nested_matrix* from, fo_matrix rows, fo_matrix to);
+bool fo_scatter(const fo_loop* loop, fo_matrix from, fo_matrix rows, fo_matrix to);
+
+// staging.c
+bool fo_stage_token_values(const fo_loop* loop);
+bool fo_stage_head(const fo_loop* loop);
+bool fo_stage_hidden(const fo_loop* loop, fo_chunk chunk, fo_matrix* hidden);
+
+// products.c
+bool fo_make_logits(const fo_loop* loop, fo_matrix hidden);
+bool fo_start_gradients(const fo_loop* loop);
+bool fo_add_gradients(const fo_loop* loop, fo_chunk chunk, fo_matrix hidden);
+bool fo_complete_head_gradients(const fo_loop* loop);
+
+// losses.c: the passes over a chunk's logits, and what comes before and after them.
+typedef bool fo_loss_step(fo_loop* loop, fo_chunk chunk);
+fo_loss_step fo_take_states, fo_take_states_and_gradient, fo_take_gradient;
+fo_loss_step fo_take_gradient_of_all_ranks;  // once this rank's states are taken
+bool fo_choose_gain(const fo_loop* loop);
+bool fo_finish_results(const fo_loop* loop);
+
+// exchange.c
+bool fo_start_states(const fo_loop* loop);
+// Makes `states` whole for the first `taken` tokens. With blocks, one must end there.
+bool fo_share_states(fo_loop* loop, int64_t taken);
+// Sums the input's and the scale's gradients over the ranks, and leaves them in the call's tensors.
+bool fo_complete_token_gradients(const fo_loop* loop);
+
+#endif

@@ -1,0 +1,62 @@
+// The bias's gradient, from that of a chunk's logits.
+#include "device/team.cuh"
+#include "ops/linear/numbers.cuh"
+
+namespace fo {
+
+constexpr int kRowsInFlight = 8;
+constexpr int kFewestPacks = 2;   // that fill a 32-byte sector
+constexpr int kBlocksWanted = 2;  // on each multiprocessor
+
+// A block takes `packs` neighbouring packs of every row, so no sum crosses blocks.
+struct ColumnSumParams : fo_column_sum_job {
+  int packs;
+};
+
+template <class T>
+FO_KERNEL(2)
+void column_sums_kernel(FO_PARAMS(ColumnSumParams) p) {
+  constexpr int kWidth = FO_VECTOR_BYTES / sizeof(T);
+  using Real = decltype(widen(T()));
+  const int64_t column = (int64_t(blockIdx.x) * p.packs + threadIdx.x % p.packs) * kWidth;
+  const int lane = threadIdx.x / p.packs;
+  const int lanes = blockDim.x / p.packs;
+  const int64_t rows = column < p.values.columns ? p.values.rows : 0;
+  Array<double, kWidth> sums = {};
+  FO_NO_UNROLL for (int64_t first = lane; first < rows; first += kRowsInFlight * lanes) {
+    Pack<T, kWidth> held[kRowsInFlight] = {};
+    FO_UNROLL for (int k = 0; k < kRowsInFlight; ++k) {
+      const int64_t row = first + k * lanes;
+      if (row < rows) {
+        held[k] =
+            load<Pack<T, kWidth>>(p.values.data + row * p.values.row_step + column * sizeof(T));
+      }
+    }
+    FO_UNROLL for (int v = 0; v < kWidth; ++v) {
+      sums.item[v] += fold<kRowsInFlight>(Add(), [&](int k) { return held[k][v]; });
+    }
+  }
+  Team{p.packs, int(blockDim.x)}.all_reduce(sums, Add());
+  FO_UNROLL for (int v = 0; v < kWidth; ++v) {
+    if (lane > 0 || column + v >= p.values.columns) return;
+    char* total = p.total.data + (column + v) * sizeof(Real);
+    store(total, Real(sums.item[v] + (p.accumulates ? load<Real>(total) : 0)));
+  }
+}
+
+}  // namespace fo
+
+bool fo_cuda_column_sums(const fo_column_sum_job* job, const fo_launch* where, fo_error* error) {
+  using namespace fo;
+  fo_limits limits;
+  if (!fo_cuda_get_limits(where->device, &limits, error)) return false;
+  const int width = FO_VECTOR_BYTES / fo_itemsize(job->values.dtype);
+  const int64_t packs = fo_ceil_div(job->values.columns, width);
+  const int64_t spread = fo_floor_pow2(packs / limits.multiprocessors / kBlocksWanted);
+  const ColumnSumParams p = {*job, int(fo_clamp(spread, kFewestPacks, FO_WARP))};
+  const LaunchShape shape = {fo_ceil_div(packs, p.packs), FO_MAX_THREADS,
+                             FO_MAX_THREADS * width * int(sizeof(double)), 1, false};
+  return with_float_like(job->values.dtype, [&](auto type) {
+    return launch<column_sums_kernel<decltype(type)>>(p, shape, *where, error);
+  });
+}

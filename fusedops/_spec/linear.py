@@ -1,0 +1,57 @@
+"""The records that the linear forms hand to C's loop, which reads them by name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import arguments
+
+# A little over 1 GiB, so that 1 GiB of logits fits with its hidden states and cuBLAS's share.
+DEFAULT_WORKSPACE_BYTES = 1112 << 20
+BLOCK_TOKENS = 1024  # whose states ranks exchange at once, in a mean or a sum
+_FARTHEST_LIMIT = 1 << 62
+
+# What a callback gets: the array that it lies in, its address, its dtype's name, its shape, and its
+# strides in bytes.
+Matrix = tuple[Any, int, str, tuple[int, int], tuple[int, int]]
+
+
+class Gradients(NamedTuple):
+    """Contiguous, or None for one that is not wanted."""
+
+    input: Any = None
+    weight: Any = None
+    bias: Any = None
+    scale: Any = None
+    unit: Any = None  # the factor that those formed in forward still need
+
+
+class Ranks(NamedTuple):
+    size: int
+    gather: Callable[[Matrix, Matrix], None]  # (this rank's rows, those of one rank after another)
+    sum: Callable[[Matrix], None]
+    block_tokens: int
+    block_ends: Any  # with `rows`, in a mean or a sum: how many are taken up to each, on the CPU
+
+
+class Loop(NamedTuple):
+    """See fo_linear_call in csrc/ops/linear/linear.h."""
+
+    weight: Any
+    bias: Any
+    rows: Any
+    dtype: str
+    limit: int
+    # On the CPU: (left, right, bias, result, accumulates, bytes for temporaries)
+    multiply: Callable[[Matrix, Matrix, Matrix | None, Matrix, bool, int], None]
+    takes_any_weight: bool = False
+    tf32: bool = False
+    is_backward: bool = False
+    gradients: Gradients = Gradients()
+    ranks: Ranks | None = None
+
+
+def workspace_limit(max_workspace_bytes: Any) -> int:
+    if max_workspace_bytes is None:
+        return DEFAULT_WORKSPACE_BYTES
+    limit = arguments.index(max_workspace_bytes, "an int", "max_workspace_bytes")
+    return max(min(limit, _FARTHEST_LIMIT), -_FARTHEST_LIMIT)

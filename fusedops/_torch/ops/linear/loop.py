@@ -1,0 +1,100 @@
+"""Runs C's loop over chunks on tensors: its workspace, and its collectives."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedops import _C
+from fusedops._spec import linear
+from fusedops._spec.linear import Gradients, Loop, Matrix, Ranks
+from fusedops._spec.tokens import FORMS, Tokens
+from fusedops._torch.base.hooks import KERNEL_DTYPES, workspace
+from fusedops._torch.base.private import process_group
+from fusedops._torch.parallel.collectives import sum_in_place
+from fusedops._torch.parallel.vocabulary import Vocabulary
+
+from .products import as_tensor, multiply
+
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in KERNEL_DTYPES}
+
+
+class Head(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    rows: Tensor | None  # the tokens to take, numbered flat; None for all
+    dtype: torch.dtype  # of the products
+    workspace_bytes: int
+
+
+def _block_ends(rows: Tensor, tokens: int) -> Tensor:
+    size = linear.BLOCK_TOKENS
+    ends = torch.arange(size, max(tokens, 1) + size, size, device=rows.device)
+    return torch.searchsorted(rows, ends).cpu()
+
+
+def _ranks(group: str, vocabulary: Vocabulary, block_ends: Tensor | None) -> Ranks:
+    size = process_group(group).size()
+
+    def gather(own: Matrix, of_all: Matrix) -> None:
+        states = vocabulary.exchange(as_tensor(own))
+        as_tensor(of_all).view(states.shape).copy_(states)
+
+    def add_up(values: Matrix) -> None:
+        sum_in_place(as_tensor(values), group)
+
+    return Ranks(size, gather, add_up, linear.BLOCK_TOKENS, block_ends)
+
+
+def run(head: Head, tokens: Tokens, results: Any, gradients: Gradients, is_backward: bool) -> None:
+    """Backward has the upstream gradients as `results`."""
+    input, weight, bias, rows, dtype, limit = head
+    vocabulary, ranks = Vocabulary(tokens, weight.shape[0]), None
+    if tokens.group is not None:
+        has_blocks = rows is not None and not is_backward and FORMS[tokens.form].is_reduced
+        ends = _block_ends(rows, tokens.indices.numel()) if has_blocks else None  # type: ignore[arg-type]
+        ranks = _ranks(tokens.group, vocabulary, ends)
+    loop = Loop(
+        weight,
+        bias,
+        rows,
+        _DTYPE_NAMES[dtype],
+        limit,
+        multiply,
+        tf32=dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        is_backward=is_backward,
+        gradients=gradients,
+        ranks=ranks,
+    )
+    size, least = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
+    exchanges = ranks is not None and not is_backward
+    if exchanges and limit < least:
+        vocabulary.report_workspace(limit, least)
+    if exchanges and gradients.input is not None:
+        vocabulary.announce_input_gradient()
+    _C.linear(workspace, None, input, tokens, vocabulary, results, loop, workspace(input, size))
+    if exchanges:
+        vocabulary.raise_own_fault()
+
+
+def rescaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """It takes over the gradient, which forward formed."""
+    result = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
+    _C.linear_rescale(None, None, gradient, factor, result)
+    return result
+
+
+def makes_logits_twice(head: Head, taken: int, of_input: bool) -> bool:
+    """Across ranks, for a mean or a sum that forms gradients."""
+    classes, hidden = head.weight.shape
+    plan = _C.plan_chunks(
+        taken,
+        classes,
+        hidden,
+        head.dtype.itemsize,
+        head.workspace_bytes,
+        stages_input_gradient=of_input and head.rows is not None,
+        block_tokens=linear.BLOCK_TOKENS,
+    )
+    return not plan["holds_blocks"]
