@@ -163,12 +163,15 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        head: list[Any] = [self.linear.weight, self.linear.bias]
+        weight: Any = self.linear.weight
+        bias: Any = self.linear.bias
         if self.out_features:
             shape = self.num_classes, *self.out_features
-            head = [None if each is None else each.unflatten(0, shape) for each in head]
+            weight, bias = [
+                None if each is None else each.unflatten(0, shape) for each in (weight, bias)
+            ]
         options = _options_of(self, "skip_ignored", "max_workspace_bytes")
-        return _tokens.linear_cross_entropy(input, head[0], target, linear_bias=head[1], **options)
+        return _tokens.linear_cross_entropy(input, weight, target, linear_bias=bias, **options)
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, reduction={self.reduction!r}"

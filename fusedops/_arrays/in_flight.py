@@ -43,7 +43,8 @@ class _Queue:
         for span in call.spans:
             holders = self._holders[span] = self._holders.get(span, 0) + 1
             if holders == 1:
-                self.bytes += span[1]
+                _, size = span
+                self.bytes += size
 
     def take_ended(self) -> list[_Call]:
         ended = []
@@ -53,7 +54,8 @@ class _Queue:
                 self._holders[span] -= 1
                 if not self._holders[span]:
                     del self._holders[span]
-                    self.bytes -= span[1]
+                    _, size = span
+                    self.bytes -= size
         return ended
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from fusedops import _C
 from fusedops._spec import token_shapes
-from fusedops._spec.arguments import Shape
+from fusedops._spec.arguments import Shape, without
 from fusedops._spec.tokens import FORMS, Classes, Results, Tokens, with_arrays
 
 from .dlpack import DIALECT, Call, View, capsule
@@ -82,7 +82,7 @@ def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, ou
     with Call(form.logits_name, logits, first_out(out)) as call:
         view = call.floats(form.logits_name, logits)
         dim = token_shapes.class_dim(view.shape, form)
-        shape = token_shapes.without(view.shape, dim)
+        shape = without(view.shape, dim)
         checked = TokenCall(call, tokens, shape, view.shape[dim], dim)
         if check_targets:
             checked.check_targets()

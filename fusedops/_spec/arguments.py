@@ -97,6 +97,10 @@ def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> S
     return tuple([size for d, size in enumerate(shape) if d not in dims])
 
 
+def without(shape: Sequence[int], dim: int) -> Shape:
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
 def check_shape(name: str, given: Sequence[int], wanted: Shape) -> None:
     if tuple(given) != wanted:
         raise RuntimeError(f"{name} has shape {list(given)}: expected {list(wanted)}")

@@ -9,6 +9,8 @@ _torch: Any = None
 
 def _has_torch() -> bool:
     global _torch
+    if _torch is not None:
+        return True
     _torch = sys.modules.get("torch")
     return _torch is not None
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .arguments import Shape, check_shape, index, number, reduced_shape, type_name
+from .arguments import Shape, check_shape, index, number, type_name, without
 
 LISTED = -1  # the dim of parts that are not stacked
 
@@ -13,9 +13,9 @@ class Parts:
     """The arrays by name: one pair if they are stacked, else a pair for each part."""
 
     def __init__(self, outputs: Any, lses: Any, dim: Any, base: Any, out: Any) -> None:
-        if isinstance(base, bool):
+        if type(base) is bool:
             raise TypeError("base is of type bool: expected a number")
-        self.base = number("base", base)
+        self.base = base if type(base) is float else number("base", base)
         if not 1 < self.base < math.inf:
             raise ValueError(f"base is {base}: expected a number above 1")
         if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
@@ -53,7 +53,8 @@ class Parts:
         if self.stacked and not 0 <= self.dim < len(shape) - 1:
             raise IndexError(f"dim is {self.dim}: expected 0 to {len(shape) - 2}, from the left")
         for name, each in zip(self.outputs, outputs, strict=True):
-            check_shape(name, each.shape, shape)
+            if each is not outputs[0]:
+                check_shape(name, each.shape, shape)
         for name, each in zip(self.lses, lses, strict=True):
             check_shape(name, each.shape, shape[:-1])
-        return reduced_shape(shape, [self.dim], keepdim=False)
+        return without(shape, self.dim) if self.stacked else shape

@@ -9,7 +9,7 @@ from typing import Any
 
 from fusedops._C import FEW_DIMS
 
-from .arguments import Shape, check_shape, type_name
+from .arguments import Shape, check_shape, type_name, without
 from .dialect import Dialect, at_least_fp32
 from .tokens import FORMS, Form, Tokens
 
@@ -27,10 +27,6 @@ def class_dim(shape: Sequence[int], form: Form) -> int:
     if len(shape) == 0:
         raise _MissingDimError(f"{form.logits_name} has no dims: expected a dim of classes")
     return min(1, len(shape) - 1) if form.is_loss else len(shape) - 1
-
-
-def without(shape: Sequence[int], dim: int) -> Shape:
-    return (*shape[:dim], *shape[dim + 1 :])
 
 
 def _wrong_dtype(index: Any, form: Form, dialect: Dialect) -> RuntimeError:

@@ -17,9 +17,9 @@ _LONGEST_SEARCH = 1 << 16
 
 def prepare(outs: Sequence[tuple[str, Tensor, Shape]], inputs: Sequence[Tensor]) -> None:
     """Each has its name and its result's shape, which one with no elements takes, as in PyTorch."""
-    empty = []
+    empty, is_tracked = [], needs_gradient(inputs)
     for name, out, shape in outs:
-        if needs_gradient((out, *inputs)):
+        if is_tracked or (out.requires_grad and torch.is_grad_enabled()):
             raise RuntimeError(
                 "out is given, but an argument requires grad: expected no out=, or torch.no_grad()"
             )
@@ -37,8 +37,11 @@ def _is_frozen(out: Tensor) -> bool:
 
 def can_write_directly(outs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> bool:
     """If so, the kernel looks for overlaps. If not, `copied` does the writing."""
-    if torch.compiler.is_dynamo_compiling() or any(map(_is_frozen, outs)):
+    if torch.compiler.is_dynamo_compiling():
         return False
+    for out in outs:
+        if _is_frozen(out):
+            return False
     return _C.is_direct(*outs, *[each for each in inputs if each is not None])
 
 

@@ -51,7 +51,8 @@ class Signature:
 
     def tensors(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Those of `tensor_names`, spread. One that is optional may be None."""
-        return self.spread([arguments[at] for at in self._tensors_at])
+        tensors = [arguments[at] for at in self._tensors_at]
+        return self.spread(tensors) if self._ends_in_list else tensors
 
     def record(self, arguments: Sequence[Any]) -> Any:
         """The dispatcher leaves out last arguments that have their defaults."""
@@ -73,5 +74,7 @@ class Signature:
 
     def gathered(self, names: Sequence[str], spread: Sequence[Any]) -> Sequence[Any]:
         """The reverse, to one value for each of `names`."""
+        if not self._ends_in_list:
+            return spread
         at = len(names) - 1
-        return [*spread[:at], list(spread[at:])] if self._ends_in_list else spread
+        return [*spread[:at], list(spread[at:])]

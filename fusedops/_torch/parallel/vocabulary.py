@@ -5,6 +5,8 @@ travels with its states, and every rank reports it. Where the hosts don't look a
 rank raises only what it knows by itself, once the call's collectives are behind it.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -16,11 +18,22 @@ from .collectives import gather_into
 
 _UNKNOWN_CLASSES = 1 << 62
 _NOT_GIVEN = -1
-# A shard's first class, its width, the classes that its rank expects in all, and whether that rank
-# goes on to sum the input's gradient. A rank that is short of workspace sends what it has and minus
-# what it needs as the first two.
-_HEADER_BYTES = 32
 _SUM_FIELD = 1  # FO_PARTIAL_SUM
+
+
+class _Header(NamedTuple):
+    """What a rank sends before its first states, as int64s.
+
+    One that is short of workspace sends what it has and minus what it needs as the first two.
+    """
+
+    start: Any
+    width: Any
+    classes: Any  # that the rank expects in all
+    sums: Any = 0  # whether it goes on to sum the input's gradient
+
+
+_HEADER_BYTES = 8 * len(_Header._fields)
 
 
 class Vocabulary:
@@ -40,21 +53,22 @@ class Vocabulary:
             if width > expected:
                 self.weight = tokens.weight.new_zeros(width)
         self.first = start if 0 <= start <= self.classes - width else 0
-        self._header = [start, width, _NOT_GIVEN if expected is None else expected, 0]
+        self._header = _Header(start, width, _NOT_GIVEN if expected is None else expected)
         self._is_bad: Tensor | None = None
         self._is_introduced = False
 
     def report_workspace(self, limit: int, needed: int) -> None:
-        self._header[:2] = limit, -needed
+        self._header = self._header._replace(start=limit, width=-needed)
 
     def announce_input_gradient(self) -> None:
-        self._header[3] = 1
+        self._header = self._header._replace(sums=1)
 
     def raise_own_fault(self) -> None:
         """Only after the call's last collective."""
         if self._tokens.group is not None:
-            start, width, _, _ = self._header
-            _check_own(start, width, process_group(self._tokens.group).rank())
+            _check_own(
+                self._header.start, self._header.width, process_group(self._tokens.group).rank()
+            )
 
     def checks_on_host(self, like: Tensor) -> bool:
         return like.is_cpu or self._tokens.check_targets
@@ -94,8 +108,8 @@ class Vocabulary:
         return self.exchange(like.new_ones(_SUM_FIELD + 1, dtype=torch.float32))[0, _SUM_FIELD]
 
     def _check(self, shards: Tensor) -> None:
-        tokens, classes = self._tokens, int(shards[:, 1].sum())
         starts, widths, expected, sums = shards.T.tolist()
+        tokens, classes = self._tokens, sum(widths)
         for rank, (start, width) in enumerate(zip(starts, widths, strict=True)):
             _check_own(start, width, rank)
         for count in expected:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedops._C import TOTAL_LOSS
 from fusedops._spec import token_shapes
-from fusedops._spec.arguments import Shape, reduced_shape
+from fusedops._spec.arguments import Shape, reduced_shape, without
 from fusedops._spec.slices import Scores, SliceOperator, result_shape, shape_of
 from fusedops._spec.tokens import FORMS, Results, Tokens, across, arrays_of, with_arrays
 from fusedops._torch.base import tensors
@@ -132,7 +132,7 @@ def _on_tokens(
 
 def from_logits(request: logits.Request, check_targets: bool) -> Results:
     whole, dim = request.logits, request.dim
-    shape = token_shapes.without(whole.shape, dim)
+    shape = without(whole.shape, dim)
     dims = [*range(dim), len(shape), *range(dim, len(shape))]
     split = Split([whole, *arrays_of(request.tokens)], [(whole, dims)], [len(shape)])
     own = split.local(whole, dims)

@@ -25,8 +25,9 @@ def checked(
     """With outs, the call's dtype is wide enough to be copied into both."""
     outputs, lses = list(parts.outputs.values()), list(parts.lses.values())
     first, operands = outputs[0], [*outputs, *lses]
-    for name, each in {**parts.outputs, **parts.lses, **parts.outs}.items():
-        tensors.check_tensor(name, each, "outputs", first)
+    for named in (parts.outputs, parts.lses, parts.outs):
+        for name in named:
+            tensors.check_tensor(name, named[name], "outputs", first)
     shape, dtype = parts.merged_shape(outputs, lses), natural_dtype(outputs)
     if not parts.outs:
         return Forward(parts.dim, parts.base, tensors.autocast_dtype(dtype, first), operands)

@@ -1,6 +1,5 @@
 """logsumexp and its gradient as PyTorch operators."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +54,10 @@ class Backward(NamedTuple):
 
 
 def _is_short(request: Request) -> bool:
-    short = math.prod([request.shape[dim] for dim in request.dims]) <= _LONGEST_RECOMPUTED
+    dims = request.dims
+    if len(dims) != 1:
+        return len(dims) == 0
+    short = request.shape[dims[0]] <= _LONGEST_RECOMPUTED
     if torch.compiler.is_compiling():
         # A plain comparison would split a dynamic size into two graphs.
         from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -65,9 +67,7 @@ def _is_short(request: Request) -> bool:
 
 
 def logsumexp(request: Request) -> Any:
-    keep_stats = needs_gradient(request.floats) and (
-        len(request.dims) > 1 or not _is_short(request)
-    )
+    keep_stats = needs_gradient(request.floats) and not _is_short(request)
     call = Forward(request.scores, request.dims, request.keepdim, request.dtype, keep_stats)
     return (forward(call) if request.has_kernel() else _composed(call)).lse
 

@@ -89,9 +89,13 @@ def aligned_scores(scores: Scores, factor: Tensor | None = None) -> tuple[Scores
 
 
 def remember_operands(ctx: Any, scores: Scores, dims: list[int]) -> None:
-    ctx.scale_number, ctx.dims, ctx.shape = scores.scale_number, dims, shape_of(scores)
-    named = ("input", scores.input), ("scale", scores.scale), ("bias", scores.bias)
-    ctx.operands = {name: (each.shape, each.dtype) for name, each in named if each is not None}
+    input, scale, ctx.scale_number, bias, _ = scores
+    ctx.dims, ctx.shape = dims, shape_of(scores)
+    ctx.operands = {
+        "input": (input.shape, input.dtype),
+        "scale": None if scale is None else (scale.shape, scale.dtype),
+        "bias": None if bias is None else (bias.shape, bias.dtype),
+    }
 
 
 def operand_gradients(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _C
-from fusedops._spec.token_shapes import without
+from fusedops._spec.arguments import without
 from fusedops._spec.tokens import FORMS, Results, Tokens
 from fusedops._torch.base.batching import batch_first
 from fusedops._torch.base.hooks import workspace
