@@ -4,8 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fusedops import _C
-from fusedops._spec.linear import Loop, Matrix
-from fusedops._spec.token_shapes import check_head
+from fusedops._spec.linear import Loop, Matrix, check_head
 from fusedops._spec.tokens import FORMS, Results, Tokens, with_arrays
 
 from .dlpack import Call, View, capsule

@@ -1,6 +1,6 @@
-"""The records that the linear forms hand to C's loop, which reads them by name."""
+"""The linear forms' arguments, and the records that C's loop reads by name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import arguments
@@ -55,3 +55,16 @@ def workspace_limit(max_workspace_bytes: Any) -> int:
         return DEFAULT_WORKSPACE_BYTES
     limit = arguments.index(max_workspace_bytes, "an int", "max_workspace_bytes")
     return max(min(limit, _FARTHEST_LIMIT), -_FARTHEST_LIMIT)
+
+
+def check_head(
+    input: Sequence[int], linear_weight: Sequence[int], linear_bias: Sequence[int] | None
+) -> None:
+    if not input:
+        raise RuntimeError("input has no dims: expected (..., hidden)")
+    if len(linear_weight) != 2 or linear_weight[1] != input[-1]:
+        raise RuntimeError(
+            f"linear_weight has shape {list(linear_weight)}: expected [classes, {input[-1]}]"
+        )
+    if linear_bias is not None:
+        arguments.check_shape("linear_bias", linear_bias, (linear_weight[0],))

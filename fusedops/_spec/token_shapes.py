@@ -101,19 +101,6 @@ def scale_shape(shape: Sequence[int], tokens: Shape) -> Shape:
     return own
 
 
-def check_head(
-    input: Sequence[int], linear_weight: Sequence[int], linear_bias: Sequence[int] | None
-) -> None:
-    if not input:
-        raise RuntimeError("input has no dims: expected (..., hidden)")
-    if len(linear_weight) != 2 or linear_weight[1] != input[-1]:
-        raise RuntimeError(
-            f"linear_weight has shape {list(linear_weight)}: expected [classes, {input[-1]}]"
-        )
-    if linear_bias is not None:
-        check_shape("linear_bias", linear_bias, (linear_weight[0],))
-
-
 def works_in_fp64(ndim: int, dtypes: Sequence[Any], dialect: Dialect) -> bool:
     """The kernels do for logits of `ndim` dims, and arrays of `dtypes` read or written."""
     return ndim > FEW_DIMS or dialect.float64 in dtypes

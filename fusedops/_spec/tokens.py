@@ -4,9 +4,7 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
-from fusedops._C import EACH_LOSS as EACH_LOSS
-from fusedops._C import LOGPROBS, LOGPROBS_AND_ENTROPY, TOTAL_LOSS
-from fusedops._C import MEAN_LOSS as MEAN_LOSS
+from fusedops._C import EACH_LOSS, LOGPROBS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, TOTAL_LOSS
 
 from . import arguments
 from .arguments import LARGEST_FP32

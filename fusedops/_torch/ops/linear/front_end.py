@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.arguments import check_shape
-from fusedops._spec.token_shapes import check_head
+from fusedops._spec.linear import check_head
 from fusedops._spec.tokens import FORMS, Results, Tokens, check_range
 from fusedops._torch.base import private, tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
