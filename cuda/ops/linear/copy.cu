@@ -4,7 +4,7 @@
 namespace fo {
 
 constexpr int kPacksAThread = 4;
-constexpr int kBlocksAMultiprocessor = 8;
+constexpr int kBlocksAMultiprocessor = 4;
 
 // A team of neighbouring threads takes a run of one row at a time. A fixed grid loops over the
 // runs, so that a factor of 1 costs one wave of idle blocks.
@@ -15,7 +15,7 @@ struct CopyParams : fo_copy_job {
 };
 
 template <class From, class To, int kWidth>
-FO_KERNEL(4)
+FO_KERNEL(kBlocksAMultiprocessor)
 void copy_kernel(FO_PARAMS(CopyParams) p) {
   using Real = decltype(widen(From()) * widen(To()));
   const Real factor = p.factor.data ? Real(read_number(p.factor.data, p.factor.dtype)) : Real(1);
