@@ -36,11 +36,8 @@ fo_matrix fo_matrix_of(const fo_tensor* tensor) {
 
 bool fo_run_copy(const fo_loop* loop, const fo_copy_job* job) {
   if (job->rows == 0 || job->to.columns == 0) return true;
-  const fo_launch launch = {loop->call->input->device.index, loop->host->stream, NULL};
-  loop->host->suspend(loop->host);
-  const bool ran = loop->backend->run_copy(job, &launch, loop->error);
-  loop->host->resume(loop->host);
-  return ran;
+  const fo_launch launch = fo_start_job(loop);
+  return fo_end_job(loop, loop->backend->run_copy(job, &launch, loop->error));
 }
 
 static bool is_one_run(fo_matrix m) { return m.row_step == m.columns * m.column_step; }

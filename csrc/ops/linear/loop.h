@@ -66,6 +66,17 @@ static inline fo_matrix fo_for_chunk(fo_matrix buffer, fo_chunk chunk) {
   return fo_rows_of(buffer, 0, chunk.count);
 }
 
+// These two bracket the back end's work.
+static inline fo_launch fo_start_job(const fo_loop* loop) {
+  loop->host->suspend(loop->host);
+  return (fo_launch){loop->call->input->device.index, loop->host->stream, NULL};
+}
+
+static inline bool fo_end_job(const fo_loop* loop, bool ran) {
+  loop->host->resume(loop->host);
+  return ran;
+}
+
 static inline bool fo_called_back(const fo_loop* loop, bool succeeded) {
   return succeeded || fo_fail(loop->error, FO_ERROR_HOST, "a callback failed");
 }

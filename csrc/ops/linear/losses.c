@@ -11,30 +11,32 @@ typedef struct {
   fo_tensor views[12];
 } pass;
 
+static fo_tensor* add_view(pass* p, fo_tensor tensor) {
+  tensor.device = p->loop->call->input->device;
+  p->views[p->viewed] = tensor;
+  return &p->views[p->viewed++];
+}
+
 // With no dims it is one number, and with one dim a column.
-static fo_tensor* view(pass* p, const char* name, fo_matrix m, int ndim) {
+static const fo_tensor* view(pass* p, const char* name, fo_matrix m, int ndim) {
   if (!m.owner) return NULL;
-  fo_tensor* tensor = &p->views[p->viewed++];
-  *tensor = (fo_tensor){.name = name,
-                        .data = m.data,
-                        .dtype = m.dtype,
-                        .device = p->loop->call->input->device,
-                        .ndim = ndim,
-                        .shape = {m.rows, m.columns},
-                        .strides = {m.row_step, m.column_step}};
-  return tensor;
+  return add_view(p, (fo_tensor){.name = name,
+                                 .data = m.data,
+                                 .dtype = m.dtype,
+                                 .ndim = ndim,
+                                 .shape = {m.rows, m.columns},
+                                 .strides = {m.row_step, m.column_step}});
 }
 
 // (ranges, fields, tokens)
-static fo_tensor* view_states(pass* p, fo_matrix states) {
+static fo_tensor* view_states(pass* p, fo_matrix m) {
   const int64_t fields = FO_PARTIAL_FIELDS + p->loop->picks;
-  fo_tensor* tensor = view(p, "states", states, 3);
-  memcpy(tensor->shape, (int64_t[]){states.columns / fields, fields, states.rows},
-         3 * sizeof(int64_t));
-  memcpy(tensor->strides,
-         (int64_t[]){fields * states.column_step, states.column_step, states.row_step},
-         3 * sizeof(int64_t));
-  return tensor;
+  return add_view(p, (fo_tensor){.name = "states",
+                                 .data = m.data,
+                                 .dtype = m.dtype,
+                                 .ndim = 3,
+                                 .shape = {m.columns / fields, fields, m.rows},
+                                 .strides = {fields * m.column_step, m.column_step, m.row_step}});
 }
 
 static int index_dims(const fo_loop* loop) {
@@ -81,11 +83,8 @@ bool fo_choose_gain(const fo_loop* loop) {
   if (tokens->options.classes > 0) {
     job.class_weight = fo_transposed(fo_matrix_of(tokens->class_weight));
   }
-  const fo_launch launch = {loop->call->input->device.index, loop->host->stream, NULL};
-  loop->host->suspend(loop->host);
-  const bool ran = loop->backend->run_gain(&job, &launch, loop->error);
-  loop->host->resume(loop->host);
-  return ran;
+  const fo_launch launch = fo_start_job(loop);
+  return fo_end_job(loop, loop->backend->run_gain(&job, &launch, loop->error));
 }
 
 bool fo_take_states(fo_loop* loop, fo_chunk chunk) {
@@ -157,8 +156,7 @@ static int spare_dim(const fo_loop* loop) {
 
 static const fo_tensor* without_dim(pass* p, const fo_tensor* tensor, int dim) {
   if (!tensor || tensor->ndim == 0) return tensor;
-  fo_tensor* fewer = &p->views[p->viewed++];
-  *fewer = *tensor;
+  fo_tensor* fewer = add_view(p, *tensor);
   for (--fewer->ndim; dim < fewer->ndim; ++dim) {
     fewer->shape[dim] = tensor->shape[dim + 1];
     fewer->strides[dim] = tensor->strides[dim + 1];

@@ -2,12 +2,11 @@
 #include "ops/linear/loop.h"
 
 static bool multiply_on_gpu(const fo_loop* loop, const fo_product_job* whole) {
-  const fo_launch launch = {loop->call->input->device.index, loop->host->stream, NULL};
   const int64_t depth = whole->left.columns;
   const int64_t step = fo_product_depth(depth, whole->left.dtype, whole->tf32);
   fo_product_job job = *whole;
   bool ran = true;
-  loop->host->suspend(loop->host);
+  const fo_launch launch = fo_start_job(loop);
   for (int64_t first = 0; ran && first < depth; first += step) {
     job.left = fo_columns_of(whole->left, first, fo_min(step, depth - first));
     job.right = fo_rows_of(whole->right, first, job.left.columns);
@@ -15,8 +14,7 @@ static bool multiply_on_gpu(const fo_loop* loop, const fo_product_job* whole) {
     job.bias = fo_matrix_of(NULL);
     job.accumulates = true;
   }
-  loop->host->resume(loop->host);
-  return ran;
+  return fo_end_job(loop, ran);
 }
 
 static bool multiply(const fo_loop* loop, fo_product_job job) {
@@ -88,11 +86,8 @@ static bool add_bias_gradient(const fo_loop* loop, fo_chunk chunk) {
   if (!loop->bias_sum.owner || loop->classes == 0) return true;
   const fo_column_sum_job job = {fo_for_chunk(loop->gradient, chunk), loop->bias_sum,
                                  chunk.start > 0};
-  const fo_launch launch = {loop->call->input->device.index, loop->host->stream, NULL};
-  loop->host->suspend(loop->host);
-  const bool ran = loop->backend->run_column_sums(&job, &launch, loop->error);
-  loop->host->resume(loop->host);
-  return ran;
+  const fo_launch launch = fo_start_job(loop);
+  return fo_end_job(loop, loop->backend->run_column_sums(&job, &launch, loop->error));
 }
 
 bool fo_start_gradients(const fo_loop* loop) {
