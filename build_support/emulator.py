@@ -23,7 +23,7 @@ def build_emulator() -> Path:
     ]
     units = [Unit(path, cxx) for path in [*kernels, *sorted(ROOT.glob("cuda/emulator/*.cpp"))]]
     units += [
-        Unit(ROOT / "csrc" / name, ["cc", *shared]) for name in ("core/error.c", "cpu/convert.c")
+        Unit(ROOT / "csrc" / name, ["cc", *shared]) for name in ("core/error.c", "core/convert.c")
     ]
     library = folder / "emulator.so"
     with (folder / "lock").open("w") as lock:  # test processes may get here together

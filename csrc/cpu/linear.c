@@ -2,8 +2,8 @@
 
 #include <math.h>
 
+#include "core/convert.h"
 #include "core/linear_rules.h"
-#include "cpu/convert.h"
 
 static double weight_of(const fo_gain_job* job, int64_t target) {
   double weight = 1;

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "core/integers.h"
-#include "plan/parts.h"
+#include "plan/planner.h"
 
 // Below this many columns, rounding a line up to whole warps would idle too many threads.
 enum { WARP_WEAVE_COLUMNS = 8 * FO_WARP * FO_SCALAR_WIDTH };

@@ -1,7 +1,7 @@
 #include "plan/merge.h"
 
 #include "core/integers.h"
-#include "plan/parts.h"
+#include "plan/planner.h"
 
 enum {
   // Threads a multiprocessor should have before a small merge stops sharing out its parts.

@@ -1,6 +1,6 @@
 // The packed strategy's plan. Its job is a dense run of groups, each `inner` interleaved slices.
 #include "core/integers.h"
-#include "plan/parts.h"
+#include "plan/planner.h"
 
 enum {
   LARGEST_GROUP = 2048,  // bytes

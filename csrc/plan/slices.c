@@ -1,6 +1,6 @@
 // Picks a job's strategy.
 #include "core/integers.h"
-#include "plan/parts.h"
+#include "plan/planner.h"
 
 enum {
   // Up to this many slices, delay matters more than bandwidth: a thread for each.

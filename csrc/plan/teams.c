@@ -1,6 +1,6 @@
 // Sizes the team of threads and blocks that shares a unit, for the rows and columns strategies.
 #include "core/integers.h"
-#include "plan/parts.h"
+#include "plan/planner.h"
 
 enum {
   CACHE_LINE = 128,

@@ -1,7 +1,7 @@
 #include "plan/tokens.h"
 
 #include "core/integers.h"
-#include "plan/parts.h"
+#include "plan/planner.h"
 
 enum {
   // Below this many bytes, one thread takes a row and L1 gathers its reads.

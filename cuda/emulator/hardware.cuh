@@ -10,7 +10,7 @@
 #include "runtime/launch.cuh"
 
 extern "C" {
-#include "cpu/convert.h"
+#include "core/convert.h"
 }
 
 #define FO_DEVICE inline

@@ -41,6 +41,7 @@ def build():
     ]
     sources = [
         *(ROOT / "csrc/cpu").rglob("*.c"),
+        ROOT / "csrc/core/convert.c",
         ROOT / "csrc/core/error.c",
         ROOT / "csrc/core/layout.c",
         ROOT / "tests/support/neon_server.c",

@@ -1,5 +1,5 @@
 // Whatever the compiler makes of C's vector operators: see types.h.
-#include "cpu/convert.h"
+#include "core/convert.h"
 
 #define FO_VECTOR_SIZE 16
 #include "cpu/isa/types.h"

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <tgmath.h>
 
+#include "core/convert.h"
 #include "core/integers.h"
 #include "core/linear_rules.h"
 #include "core/max_sum.h"
-#include "cpu/convert.h"
 #include "cpu/parallel.h"
 
 // GCC can't always see that the loops that write and read a strip's vectors have one bound.
@@ -18,13 +18,13 @@
 // clang-format off
 #include "cpu/vector/functions.h"
 #include "cpu/vector/access.h"
-#include "cpu/vector/slice_strips.h"
-#include "cpu/vector/slices.h"
-#include "cpu/vector/merge.h"
-#include "cpu/vector/token_strips.h"
-#include "cpu/vector/plain_losses.h"
-#include "cpu/vector/tokens.h"
-#include "cpu/vector/linear.h"
+#include "cpu/skeletons/strips.h"
+#include "cpu/skeletons/units.h"
+#include "cpu/ops/merge/merge_attention.h"
+#include "cpu/ops/tokens/strips.h"
+#include "cpu/ops/tokens/plain_losses.h"
+#include "cpu/ops/tokens/tokens.h"
+#include "cpu/ops/linear/linear.h"
 // clang-format on
 
 const fo_cpu_kernels FO_KERNELS = {run_slices, run_merge, run_tokens, run_copy, run_column_sums};

@@ -1,7 +1,7 @@
 #ifndef FUSEDOPS_OPS_SLICES_LOGSUMEXP_H
 #define FUSEDOPS_OPS_SLICES_LOGSUMEXP_H
 
-#include "ops/slices/call.h"
+#include "ops/slices/slices.h"
 
 // `stats` may be null. It keeps each slice's maximum and sum apart, for the backward pass.
 bool fo_logsumexp(const fo_scores* scores, uint64_t reduced, const fo_tensor* result,

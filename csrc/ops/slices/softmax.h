@@ -1,7 +1,7 @@
 #ifndef FUSEDOPS_OPS_SLICES_SOFTMAX_H
 #define FUSEDOPS_OPS_SLICES_SOFTMAX_H
 
-#include "ops/slices/call.h"
+#include "ops/slices/slices.h"
 
 // `reduced` marks one dim. With `log`, this is log_softmax.
 bool fo_softmax(const fo_scores* scores, uint64_t reduced, bool log, const fo_tensor* result,

@@ -1,5 +1,5 @@
 // The gradient of the logits, and of a scale for each token, from the saved stats.
-#include "ops/tokens/lanes.cuh"
+#include "ops/tokens/portions.cuh"
 
 namespace fo {
 

@@ -1,5 +1,5 @@
 // The forward pass of cross_entropy and token_logprobs: either half of it, or both at once.
-#include "ops/tokens/lanes.cuh"
+#include "ops/tokens/portions.cuh"
 
 namespace fo {
 

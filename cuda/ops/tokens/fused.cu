@@ -1,5 +1,5 @@
 // A loss's partial states and the gradient of its logits, which may replace them, from one read.
-#include "ops/tokens/lanes.cuh"
+#include "ops/tokens/portions.cuh"
 
 namespace fo {
 

@@ -31,7 +31,7 @@ struct Rules {
     return dtype == FO_I64 ? load<int64_t>(from) : load<int32_t>(from);
   }
 
-#include "core/token_rules.h"
+#include "core/token_steps.h"
 };
 
 template <class Real>

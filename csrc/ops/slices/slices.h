@@ -1,6 +1,6 @@
 // The steps that the slice operators share: validate, lay out, plan and run.
-#ifndef FUSEDOPS_OPS_SLICES_CALL_H
-#define FUSEDOPS_OPS_SLICES_CALL_H
+#ifndef FUSEDOPS_OPS_SLICES_SLICES_H
+#define FUSEDOPS_OPS_SLICES_SLICES_H
 
 #include "ops/host.h"
 

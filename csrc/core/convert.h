@@ -1,6 +1,6 @@
 // Strided runs of any dtype to and from doubles. No alignment is assumed.
-#ifndef FUSEDOPS_CPU_CONVERT_H
-#define FUSEDOPS_CPU_CONVERT_H
+#ifndef FUSEDOPS_CORE_CONVERT_H
+#define FUSEDOPS_CORE_CONVERT_H
 
 #include "core/tensor.h"
 

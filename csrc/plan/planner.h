@@ -1,6 +1,6 @@
 // What the planner's files share.
-#ifndef FUSEDOPS_PLAN_PARTS_H
-#define FUSEDOPS_PLAN_PARTS_H
+#ifndef FUSEDOPS_PLAN_PLANNER_H
+#define FUSEDOPS_PLAN_PLANNER_H
 
 #include "plan/plan.h"
 

@@ -24,7 +24,7 @@ INLINE void fo_write(char* to, int dtype, real value) {
   }
 }
 
-#include "core/token_rules.h"
+#include "core/token_steps.h"
 
 // One token, or in a walk across up to one for each lane.
 typedef struct {

@@ -1,4 +1,4 @@
-#include "ops/slices/call.h"
+#include "ops/slices/slices.h"
 
 #include "core/integers.h"
 #include "ops/checks.h"

@@ -1,4 +1,4 @@
-#include "cpu/convert.h"
+#include "core/convert.h"
 
 #include <math.h>
 #include <string.h>
