@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from .compiling import Unit, compile_all
-from .extension import WARNINGS, c_flags, instruction_set_flags
+from .extension import WARNINGS, c_flags
+from .host_code import c_units
 
 
 def build(headers: str, folder: Path) -> None:
@@ -16,8 +17,7 @@ def build(headers: str, folder: Path) -> None:
     units = [Unit(path, ["cc", "-O2", "-isystem", headers, *flags]) for path in bindings]
     objects = compile_all(units, folder / "objects")
     # These include no header of Python's, so all builds share them.
-    units = [Unit(path, ["cc", *flags, *instruction_set_flags(str(path))]) for path in others]
-    objects += compile_all(units, folder.parent / "objects")
+    objects += compile_all(c_units(others, ["cc", *flags]), folder.parent / "objects")
     package = folder / "fusedops"
     shutil.rmtree(package, ignore_errors=True)
     shutil.copytree("fusedops", package, ignore=shutil.ignore_patterns("*.so", "__pycache__"))

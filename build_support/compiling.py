@@ -14,6 +14,7 @@ from pathlib import Path
 class Unit:
     source: Path
     flags: Sequence[str]  # the compiler first
+    variant: str = ""  # tells apart the objects of one source
 
 
 def _is_current(target: Path, command: str) -> bool:
@@ -29,7 +30,7 @@ def _is_current(target: Path, command: str) -> bool:
 
 
 def _compile(unit: Unit, folder: Path) -> Path:
-    target = folder / f"{'_'.join(unit.source.with_suffix('').parts[-4:])}.o"
+    target = folder / f"{'_'.join(unit.source.with_suffix('').parts[-4:])}{unit.variant}.o"
     command = [*unit.flags, "-MMD", "-MF", str(target.with_suffix(".d"))]
     command += ["-c", str(unit.source), "-o", str(target)]
     if not _is_current(target, shlex.join(command)):

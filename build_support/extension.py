@@ -12,15 +12,9 @@ from setuptools.command.build_ext import build_ext
 
 from . import toolchain
 from .compiling import Unit, compile_all
+from .host_code import c_units
 
 WARNINGS = ["-Wall", "-Wextra"]
-# For csrc/cpu/isa/NAME_*.c alone: the rest must run on any processor.
-X86_FLAGS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-mavx512f", "-mavx512dq", "-mfma"]}
-
-
-def instruction_set_flags(source: str) -> list[str]:
-    is_x86 = sysconfig.get_platform().endswith("x86_64")
-    return X86_FLAGS.get(Path(source).name.partition("_")[0], []) if is_x86 else []
 
 
 def _warnings_are_errors() -> bool:
@@ -77,11 +71,7 @@ class BuildExtension(build_ext):
             libraries += ["-lstdc++", "-lrt"]
         else:
             print("fusedops: no nvcc to use, so building the CPU back end alone", file=sys.stderr)
-        command = _c_command(architectures)
-        units += [
-            Unit(Path(source), command + instruction_set_flags(source))
-            for source in extension.sources
-        ]
+        units += c_units(map(Path, extension.sources), _c_command(architectures))
 
         # Not build_temp: pip makes that anew for each editable install.
         objects = compile_all(units, Path("build/objects"))

@@ -2,30 +2,46 @@
 #include "runtime/launch.cuh"
 
 #ifndef __CUDA_ARCH__
-static bool run_slices(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
+#define START(name, ...) \
+  case FO_ID_##name:     \
+    return fo_cuda_##name(job, plan, launch, error);
+#define CASE(name, ...) case FO_ID_##name:
+
+static bool run_slices(const fo_slice_job* job, const fo_plan* plan, const fo_launch* launch,
                        fo_error* error) {
-  switch (job->kernel) {
-    case FO_LOGSUMEXP:
-      return fo_cuda_logsumexp(job, plan, launch, error);
-    case FO_SOFTMAX:
-      return (job->log ? fo_cuda_log_softmax : fo_cuda_softmax)(job, plan, launch, error);
+  switch (job->op.id) {
+    FO_SLICE_OPERATORS(START)
     default:
-      return fo_cuda_softmax_backward(job, plan, launch, error);
+      return fo_no_such_operator(job->op.id, error);
   }
 }
 
-static bool run_tokens(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* launch,
-                       fo_error* error) {
-  const fo_token_pass pass = job->options.pass;
-  const auto start = plan->teams.strategy == FO_PACKED ? fo_cuda_tokens_staged
-                     : pass == FO_TOKENS_GRADIENT      ? fo_cuda_token_gradient
-                     : pass == FO_TOKENS_FUSED         ? fo_cuda_tokens_fused
-                                                       : fo_cuda_tokens;
-  return (plan->teams.blocks == 0 || start(job, plan, launch, error)) &&
-         (!job->extras.total || fo_cuda_token_total(job, plan, launch, error));
+static bool run_merge(const fo_merge_job* job, const fo_merge_plan* plan, const fo_launch* launch,
+                      fo_error* error) {
+  switch (job->op.id) {
+    FO_MERGE_OPERATORS(CASE)
+    return fo_cuda_merge(job, plan, launch, error);
+    default:
+      return fo_no_such_operator(job->op.id, error);
+  }
 }
 
-const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,     fo_cuda_merge,
+static bool start_pass(const fo_token_job* job, const fo_plan* plan, const fo_launch* launch,
+                       fo_error* error) {
+  switch (job->pass.id) {
+    FO_TOKEN_PASSES(START)
+    default:
+      return fo_no_such_operator(job->pass.id, error);
+  }
+}
+
+static bool run_tokens(const fo_token_job* job, const fo_plan* plan, const fo_launch* launch,
+                       fo_error* error) {
+  return (plan->blocks == 0 || start_pass(job, plan, launch, error)) &&
+         (!job->extras.total || fo_cuda_tokens_total(job, plan, launch, error));
+}
+
+const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,     run_merge,
                                     run_tokens,         fo_cuda_copy,   fo_cuda_column_sums,
                                     fo_cuda_gain,       fo_cuda_product};
 #endif

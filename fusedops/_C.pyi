@@ -30,6 +30,7 @@ STAT_EXTRA: int  # fields of the stats, before the one that entropy or smoothing
 FEW_DIMS: int  # logits with more are worked on in fp64
 MAX_DIMS: int
 
+# A slice operator's arguments follow from its traits: see csrc/python/slices.c.
 def logsumexp(
     allocator: _Allocator,
     stream: _Stream,
@@ -68,7 +69,6 @@ def softmax(
     bias: _Array | None,
     mask: _Array | None,
     dims: Sequence[int],
-    log: bool,
     out: _Array,
     /,
 ) -> None: ...
@@ -78,13 +78,15 @@ def softmax_backward(
     result: _Array,
     mask: _Array | None,
     dims: Sequence[int],
-    log: bool,
     upstream: _Array,
     factor: _Array | None,
     factor_number: float,
     gradient: _Array,
     /,
 ) -> None: ...
+
+log_softmax = softmax
+log_softmax_backward = softmax_backward
 
 # Parts are a tuple of arrays each, or with `dim` one stacked array each. `dim` is -1 for none.
 def merge_attention(
@@ -111,35 +113,6 @@ def merge_attention_backward(
     lse_upstream: _Array,
     output_gradients: tuple[_Array, ...],
     lse_gradients: tuple[_Array, ...],
-    /,
-) -> None: ...
-
-# One pass over logits: see csrc/ops/tokens.h. A pass that makes a gradient takes the results'
-# upstream gradients in their places.
-def tokens(
-    allocator: _Allocator,
-    stream: _Stream,
-    logits: _Array,
-    dim: int,
-    index: _Array,
-    weight: _Array | None,
-    scale: _Array | None,
-    scale_number: float,
-    softcap: float,
-    form: int,
-    ignore_index: int,
-    smoothing: float,
-    z_loss: float,
-    step: int,
-    first_class: int,
-    classes: int,
-    picked: _Array | None,
-    lse: _Array | None,
-    entropy: _Array | None,
-    stats: _Array | None,
-    divisor: _Array | None,
-    gradient: _Array | None,
-    scale_gradient: _Array | None,
     /,
 ) -> None: ...
 
@@ -249,8 +222,11 @@ def watch_products(watcher: Callable[[tuple[int, int]], object] | None, /) -> No
 def try_logsumexp(input: object, dim: object, keepdim: object, /) -> Any: ...
 def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...
 def try_logsumexp_backward(input: object, upstream: object, dim: int, /) -> Any: ...
-def try_softmax_backward(result: object, upstream: object, dim: int, log: bool, /) -> Any: ...
-def try_softmax(input: object, dim: object, log: bool, /) -> Any: ...
+def try_softmax_backward(result: object, upstream: object, dim: int, /) -> Any: ...
+def try_softmax(input: object, dim: object, /) -> Any: ...
+
+try_log_softmax = try_softmax
+try_log_softmax_backward = try_softmax_backward
 
 # With `keep_stats`, (loss, stats, divisor).
 def try_cross_entropy(
@@ -272,7 +248,9 @@ def try_cross_entropy_backward(
 
 # Whether the kernels may take these tensors without going through PyTorch's dispatcher.
 def is_direct(*tensors: object) -> bool: ...
-def bind_torch(hooks: tuple[object, ...], /) -> None: ...
+
+# The hooks are listed in csrc/python/pytorch.c.
+def bind_torch(**hooks: object) -> None: ...
 
 # A capsule's shape, its dtype's name, (its address, the bytes that it spans), and whether it has a
 # version, without which it can't say that it is read-only.
@@ -292,6 +270,11 @@ def memory_bytes(device: int, /) -> int: ...
 # Those that the CPU back end can use here. It takes the first.
 def instruction_sets() -> list[str]: ...
 
-# For tests and tuning: see fusedops._plans.
+# For tests and tuning: see fusedops._plans. A name's place in its tuple is its number.
+STRATEGIES: tuple[str | None, ...]
+ACCESSES: tuple[str | None, ...]
+JOINS: tuple[str | None, ...]
+ERROR_LAUNCH_SHAPE: int  # with which a stand-in back end refuses a plan
+
 def override(**choices: int) -> None: ...
 def last_plan() -> dict[str, int]: ...

@@ -1,15 +1,15 @@
-"""Forces and inspects kernel plans, for tests and tuning. The names mirror csrc/core/plan.h."""
+"""Forces and inspects kernel plans, for tests and tuning. The names are csrc/plan/plan.h's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from . import _C
 
-_NAMES: dict[str, list[str | None]] = {
-    "strategy": [None, "serial", "registers", "packed", "short_rows", "rows", "columns"],
-    "access": [None, "vector", "scaled", "scalar", "single", "general", "wide"],
-    "join": [None, "unjoined", "cluster", "grid"],
-    "instruction_set": [*_C.instruction_sets()],
+_NAMES: dict[str, Sequence[str | None]] = {
+    "strategy": _C.STRATEGIES,
+    "access": _C.ACCESSES,
+    "join": _C.JOINS,
+    "instruction_set": _C.instruction_sets(),
 }
 _active: list[dict[str, int]] = [{}]
 

@@ -2,10 +2,16 @@
 #ifndef FUSEDOPS_CORE_BACKEND_H
 #define FUSEDOPS_CORE_BACKEND_H
 
+#include "core/error.h"
 #include "core/linear_jobs.h"
-#include "plan/merge.h"
-#include "plan/plan.h"
-#include "plan/tokens.h"
+#include "core/merge_job.h"
+#include "core/slice_job.h"
+#include "core/token_job.h"
+
+// The table only hands these on: see csrc/plan.
+typedef struct fo_limits fo_limits;
+typedef struct fo_plan fo_plan;
+typedef struct fo_merge_plan fo_merge_plan;
 
 typedef struct {
   int device;
@@ -15,11 +21,11 @@ typedef struct {
 
 typedef struct {
   bool (*get_limits)(int device, fo_limits* limits, fo_error* error);
-  bool (*run_slices)(const fo_job* job, const fo_plan* plan, const fo_launch* launch,
+  bool (*run_slices)(const fo_slice_job* job, const fo_plan* plan, const fo_launch* launch,
                      fo_error* error);
   bool (*run_merge)(const fo_merge_job* job, const fo_merge_plan* plan, const fo_launch* launch,
                     fo_error* error);
-  bool (*run_tokens)(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* launch,
+  bool (*run_tokens)(const fo_token_job* job, const fo_plan* plan, const fo_launch* launch,
                      fo_error* error);
   bool (*run_copy)(const fo_copy_job* job, const fo_launch* launch, fo_error* error);
   bool (*run_column_sums)(const fo_column_sum_job* job, const fo_launch* launch, fo_error* error);
@@ -30,5 +36,16 @@ typedef struct {
 
 extern const fo_backend fo_cpu_backend;
 extern const fo_backend fo_cuda_backend;  // defined only in a build with CUDA
+
+// What a back end answers to an id that is in no family's list.
+static inline bool fo_no_such_operator(int id, fo_error* error) {
+  return fo_fail(error, FO_ERROR_ARGUMENT, "operator is %d: expected a registered one", id);
+}
+
+// The CPU back end's instruction sets that this processor has, best first. Null past the last.
+const char* fo_cpu_instruction_set(int rank);
+
+// For tests: makes every later call use the one of that rank, which must exist.
+void fo_cpu_choose(int rank);
 
 #endif

@@ -6,7 +6,23 @@
 #ifndef FUSEDOPS_CORE_MERGE_JOB_H
 #define FUSEDOPS_CORE_MERGE_JOB_H
 
+#include "core/descriptor.h"
 #include "core/tensor.h"
+
+// See core/descriptor.h.
+#define FO_MERGE_OPERATORS(X)              \
+  X(merge_attention, .is_gradient = false) \
+  X(merge_attention_backward, .is_gradient = true)
+
+typedef enum { FO_NO_MERGE_OPERATOR, FO_MERGE_OPERATORS(FO_LIST_ID) } fo_merge_id;
+
+typedef struct {
+  fo_merge_id id;
+  bool is_gradient;  // it reads the merged state's upstream gradient, and writes one for each part
+} fo_merge_operator;
+
+#define FO_DESCRIBE_MERGE_OPERATOR(...) FO_DESCRIBE(fo_merge_operator, __VA_ARGS__)
+FO_MERGE_OPERATORS(FO_DESCRIBE_MERGE_OPERATOR)
 
 // The table starts with the sizes of the rows' dims, innermost first. A layout is these words,
 // then the values' stride and the LSE's stride in each of those dims. All strides are in bytes.
@@ -22,7 +38,7 @@ typedef struct {
 } fo_states;
 
 typedef struct {
-  bool backward;
+  fo_merge_operator op;
   bool wide;      // arithmetic in fp64, because some operand is
   bool in_place;  // the result's LSE is a part's
   int ndim, parts;

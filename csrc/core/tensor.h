@@ -28,12 +28,16 @@ typedef struct {
   int64_t strides[FO_MAX_DIMS];  // in bytes; zero and negative are allowed
 } fo_tensor;
 
+#define FO_IS_16_BITS(dtype) ((dtype) == FO_F16 || (dtype) == FO_BF16)
+
 static inline int fo_itemsize(fo_dtype dtype) {
   if (dtype == FO_F64 || dtype == FO_I64) return 8;
-  return dtype == FO_F32 || dtype == FO_I32 ? 4 : dtype <= FO_BF16 ? 2 : 1;
+  return dtype == FO_F32 || dtype == FO_I32 ? 4 : FO_IS_16_BITS(dtype) ? 2 : 1;
 }
 
-static inline bool fo_is_float(fo_dtype dtype) { return dtype <= FO_F64; }
+static inline bool fo_is_float(fo_dtype dtype) {
+  return FO_IS_16_BITS(dtype) || dtype == FO_F32 || dtype == FO_F64;
+}
 
 // From the host's memory, at any alignment.
 static inline int64_t fo_load_index(const char* from, fo_dtype dtype) {

@@ -2,36 +2,83 @@
 #ifndef FUSEDOPS_CORE_TOKEN_JOB_H
 #define FUSEDOPS_CORE_TOKEN_JOB_H
 
-#include "core/slice_job.h"
+#include "core/descriptor.h"
+#include "core/layout.h"
 
-// Forward has two halves: a partial state over a range of the classes, and the results from the
-// merged states of all ranges. The order of both enums is known to fusedops/_token_options.py.
-typedef enum {
-  FO_TOKENS_FORWARD,   // both halves at once, for logits that hold every class
-  FO_TOKENS_PARTIAL,   // the first half
-  FO_TOKENS_FINISH,    // the second: the input holds partial states, and the axis numbers ranges
-  FO_TOKENS_GRADIENT,  // from the logits, the stats and the results' upstream gradients
-  FO_TOKENS_FUSED,     // a loss's partial state and its gradient, for logits that hold every class
+// The passes: see core/descriptor.h and ops/tokens/tokens.h. Forward has two halves: a partial
+// state over a range of the classes, and the results from the merged states of all ranges.
+#define FO_TOKEN_PASSES(X)                                                  \
+  X(tokens_forward, .sums = true, .makes_results = true, .can_stage = true) \
+  X(tokens_partial, .sums = true, .writes_partial = true)                   \
+  X(tokens_finish, .merges = true, .makes_results = true)                   \
+  X(tokens_backward, .differentiates = true, .can_stage = true)             \
+  X(tokens_fused, .sums = true, .writes_partial = true, .differentiates = true)
+
+typedef enum { FO_NO_TOKEN_PASS, FO_TOKEN_PASSES(FO_LIST_ID) } fo_token_id;
+
+// One that neither sums nor merges reads the stats.
+typedef struct {
+  fo_token_id id;
+  bool sums;            // the logits, into a partial state
+  bool merges;          // its input holds partial states, and the axis numbers their ranges
+  bool writes_partial;  // in the stats' place
+  bool makes_results;
+  bool differentiates;
+  bool can_stage;  // it has a kernel for tokens of few classes
 } fo_token_pass;
 
-typedef enum {
-  FO_EACH_LOSS,
-  FO_MEAN_LOSS,
-  FO_TOTAL_LOSS,
-  FO_LOGPROBS,
-  FO_LOGPROBS_AND_ENTROPY,
-  FO_TOKEN_FORMS,
-} fo_token_form;
+#define FO_DESCRIBE_TOKEN_PASS(...) FO_DESCRIBE(fo_token_pass, __VA_ARGS__)
+FO_TOKEN_PASSES(FO_DESCRIBE_TOKEN_PASS)
 
-// The operands' places in a layout, beside FO_STATS and FO_SCALE. A pass that makes a gradient
-// reads each result's upstream gradient in that result's place.
-#define FO_LOGITS FO_INPUT
-#define FO_GRADIENT FO_OUTPUT
-#define FO_PICKED FO_PER_SLICE  // the loss, or the log-probability of each index
-#define FO_LSE FO_UPSTREAM
-#define FO_ENTROPY FO_FACTOR
-#define FO_INDEX FO_MASK
-#define FO_CLASS_WEIGHT FO_BIAS
+// X(name, number, traits...). Exported programs hold the numbers.
+#define FO_TOKEN_FORMS(X)                                                \
+  X(EACH_LOSS, 0, .is_loss = true)                                       \
+  X(MEAN_LOSS, 1, .is_loss = true, .is_reduced = true, .averages = true) \
+  X(TOTAL_LOSS, 2, .is_loss = true, .is_reduced = true)                  \
+  X(LOGPROBS, 3, .is_loss = false)                                       \
+  X(LOGPROBS_AND_ENTROPY, 4, .has_entropy = true)
+
+#define FO_LIST_FORM(name, number, ...) FO_##name = (number),
+typedef enum { FO_TOKEN_FORMS(FO_LIST_FORM) } fo_token_form;
+
+typedef struct {
+  bool exists;
+  bool is_loss, is_reduced, averages, has_entropy;
+} fo_form_traits;
+
+#define FO_DESCRIBE_FORM(name, number, ...)                      \
+  case number: {                                                 \
+    const fo_form_traits traits = {.exists = true, __VA_ARGS__}; \
+    return traits;                                               \
+  }
+
+static inline fo_form_traits fo_traits_of(int64_t form) {
+  const fo_form_traits unknown = {.exists = false};
+  switch (form) {
+    FO_TOKEN_FORMS(FO_DESCRIBE_FORM)
+    default:
+      return unknown;
+  }
+}
+
+static inline bool fo_is_loss(fo_token_form form) { return fo_traits_of(form).is_loss; }
+
+static inline bool fo_is_reduced(fo_token_form form) { return fo_traits_of(form).is_reduced; }
+
+// A pass that makes a gradient reads each result's upstream gradient in that result's place.
+// A second stream of logits would come third, as FO_SECOND_INPUT.
+enum {
+  FO_LOGITS = FO_INPUT,
+  FO_GRADIENT = FO_OUTPUT,
+  FO_PICKED,  // the loss, or the log-probability of each index
+  FO_LSE,
+  FO_TOKEN_STATS,
+  FO_TOKEN_SCALE,
+  FO_CLASS_WEIGHT,
+  FO_INDEX,
+  FO_ENTROPY,
+  FO_TOKEN_OPERANDS,
+};
 
 // A partial state's fields. Each index's score follows, or NaN if it is not in the range.
 enum { FO_PARTIAL_MAX, FO_PARTIAL_SUM, FO_PARTIAL_MOMENT, FO_PARTIAL_MASS, FO_PARTIAL_FIELDS };
@@ -39,7 +86,6 @@ enum { FO_PARTIAL_MAX, FO_PARTIAL_SUM, FO_PARTIAL_MOMENT, FO_PARTIAL_MASS, FO_PA
 enum { FO_STAT_MAX, FO_STAT_EXCESS, FO_STAT_EXTRA };
 
 typedef struct {
-  fo_token_pass pass;
   fo_token_form form;
   int64_t first_class;  // of these logits, in the whole vocabulary
   int64_t classes;      // of the whole vocabulary
@@ -59,19 +105,12 @@ typedef struct {
 } fo_token_extras;
 
 typedef struct {
+  fo_token_pass pass;
   fo_token_options options;
   fo_token_extras extras;
-  fo_job slices;  // its kernel means nothing
+  double scale;        // stands in for FO_TOKEN_SCALE
+  int64_t stats_step;  // between the fields of FO_TOKEN_STATS
+  fo_operands operands;
 } fo_token_job;
-
-static inline bool fo_is_loss(fo_token_form form) { return form < FO_LOGPROBS; }
-
-static inline bool fo_is_reduced(fo_token_form form) {
-  return form == FO_MEAN_LOSS || form == FO_TOTAL_LOSS;
-}
-
-static inline bool fo_makes_results(fo_token_pass pass) {
-  return pass == FO_TOKENS_FORWARD || pass == FO_TOKENS_FINISH;
-}
 
 #endif

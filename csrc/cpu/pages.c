@@ -5,9 +5,9 @@
 
 enum { HUGE_PAGE = 2 << 20 };
 
-void fo_advise_written(const fo_job* job, fo_operand operand) {
-  const fo_layout* layout = &job->layout;
-  int64_t bytes = fo_itemsize(job->dtype[operand]);
+void fo_advise_written(const fo_operands* operands, int operand) {
+  const fo_layout* layout = &operands->layout;
+  int64_t bytes = fo_itemsize(operands->dtype[operand]);
   int64_t span = bytes;
   for (int d = 0; d < layout->kept_count + layout->reduced_count; ++d) {
     const fo_dim* dim =
@@ -17,7 +17,8 @@ void fo_advise_written(const fo_job* job, fo_operand operand) {
     span += (dim->size - 1) * dim->stride[operand];
   }
   if (span != bytes || bytes < (int64_t)2 * HUGE_PAGE) return;
-  const int64_t head = (int64_t)(-(uintptr_t)job->data[operand] % HUGE_PAGE);
+  const int64_t head = (int64_t)(-(uintptr_t)operands->data[operand] % HUGE_PAGE);
   // Only advice: a system that has no huge pages refuses it.
-  (void)madvise(job->data[operand] + head, (bytes - head) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  (void)madvise(operands->data[operand] + head, (bytes - head) / HUGE_PAGE * HUGE_PAGE,
+                MADV_HUGEPAGE);
 }

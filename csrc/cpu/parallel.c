@@ -13,8 +13,9 @@
 #include <string.h>
 
 #include "core/integers.h"
+#include "plan/tuning.h"
 
-enum { MOST_THREADS = 256, RANGES_A_THREAD = 4 };
+enum { MOST_THREADS = 256 };
 
 // From PyTorch's stable C ABI. Both return 0 on success.
 typedef struct {
@@ -128,7 +129,7 @@ static bool run_in_pool(int64_t count, int threads, fo_range_body* body, void* c
     pool.context = context;
     pool.next = 0;
     pool.count = count;
-    pool.step = fo_ceil_div(count, (int64_t)threads * RANGES_A_THREAD);
+    pool.step = fo_ceil_div(count, (int64_t)threads * FO_RANGES_A_THREAD);
     pthread_cond_broadcast(&pool.has_work);
     take_ranges();
     pool.vacancies = 0;

@@ -5,9 +5,6 @@
 
 #include <stdint.h>
 
-// Elements that are worth waking a thread for.
-#define FO_PARALLEL_GRAIN (1 << 16)
-
 typedef void fo_range_body(int64_t begin, int64_t end, void* context);
 
 // Calls `body` on ranges that make up [0, count). An item costs about `elements`.

@@ -32,8 +32,9 @@ static bool holds(fo_dtype dtype, fo_contents contents) {
 
 bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, fo_contents wanted,
                       fo_error* error) {
-  static const char* const names[] = {"float16, bfloat16, float32 or float64", "bool",
-                                      "int64 or int32"};
+  static const char* const names[] = {[FO_FLOATS] = "float16, bfloat16, float32 or float64",
+                                      [FO_BOOLS] = "bool",
+                                      [FO_INDICES] = "int64 or int32"};
   if (tensor->device.kind != first->device.kind || tensor->device.index != first->device.index) {
     return fo_fail(error, FO_ERROR_ARGUMENT, "%s is on %s: expected %s, the device of %s",
                    tensor->name, device_phrase(tensor->device).text,
@@ -54,6 +55,12 @@ bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, fo_conten
                    tensor->name, (void*)tensor->data, itemsize);
   }
   return true;
+}
+
+bool fo_check_stats_dtype(const fo_tensor* tensor, bool wide, fo_error* error) {
+  return tensor->dtype == (wide ? FO_F64 : FO_F32) ||
+         fo_fail(error, FO_ERROR_ARGUMENT, "%s has the wrong dtype: expected float%d", tensor->name,
+                 wide ? 64 : 32);
 }
 
 bool fo_check_writable(const fo_tensor* tensor, fo_error* error) {

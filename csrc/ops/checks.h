@@ -3,13 +3,25 @@
 #define FUSEDOPS_OPS_CHECKS_H
 
 #include "core/error.h"
-#include "core/tensor.h"
+#include "core/layout.h"
 
 typedef enum { FO_FLOATS, FO_BOOLS, FO_INDICES } fo_contents;
 
 // The tensor has memory that a kernel on `first`'s device can use.
 bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, fo_contents wanted,
                       fo_error* error);
+
+// Checks a tensor in that way, and enters it among a job's operands. A null one is absent.
+static inline bool fo_take_operand(fo_operands* operands, int operand, const fo_tensor* tensor,
+                                   const fo_tensor* first, fo_contents wanted, fo_error* error) {
+  operands->data[operand] = tensor ? tensor->data : NULL;
+  operands->dtype[operand] = tensor ? tensor->dtype : FO_F32;
+  operands->wide |= operands->dtype[operand] == FO_F64;
+  return !tensor || fo_check_operand(tensor, first, wanted, error);
+}
+
+// The tensor has the arithmetic's own dtype.
+bool fo_check_stats_dtype(const fo_tensor* tensor, bool wide, fo_error* error);
 
 bool fo_check_writable(const fo_tensor* tensor, fo_error* error);
 

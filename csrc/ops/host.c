@@ -35,13 +35,6 @@ bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device
   return true;
 }
 
-bool fo_retreat(fo_limits* limits, const fo_error* error) {
-  // A process that has only a share of the GPU can't always place a cluster.
-  const bool had_clusters = limits->max_cluster > 1;
-  limits->max_cluster = 1;
-  return had_clusters && error->kind == FO_ERROR_LAUNCH_SHAPE;
-}
-
 bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_launch* launch,
                        fo_error* error) {
   *launch = (fo_launch){device, host->stream, NULL};
@@ -53,4 +46,23 @@ bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_lau
   }
   launch->workspace = host->allocate(host, workspace_bytes);
   return launch->workspace || fo_fail(error, FO_ERROR_HOST, "no workspace");
+}
+
+bool fo_plan_and_run(const fo_steps* steps, const void* job, const fo_backend* backend, int device,
+                     fo_host* host, fo_error* error) {
+  fo_limits limits;
+  if (!fo_usable_limits(host, backend, device, &limits, error)) return false;
+  for (;;) {
+    fo_plan plan;
+    fo_launch launch;
+    if (!steps->plan(job, &limits, &host->overrides->request, &plan, error)) return false;
+    if (host->overrides->records) host->overrides->last_plan = plan;
+    if (!fo_prepare_launch(host, device, plan.workspace_bytes, &launch, error)) return false;
+    host->suspend(host);
+    const bool ran = steps->run(backend, job, &plan, &launch, error);
+    host->resume(host);
+    // A process that has only a share of the GPU can't always place a cluster.
+    if (ran || error->kind != FO_ERROR_LAUNCH_SHAPE || limits.max_cluster <= 1) return ran;
+    limits.max_cluster = 1;
+  }
 }

@@ -2,7 +2,7 @@
 #ifndef FUSEDOPS_OPS_HOST_H
 #define FUSEDOPS_OPS_HOST_H
 
-#include "core/backend.h"
+#include "plan/plan.h"
 
 // For tests and tuning. All zero in normal use.
 typedef struct {
@@ -31,10 +31,17 @@ const fo_backend* fo_find_backend(const fo_host* host, fo_device device, fo_erro
 bool fo_usable_limits(const fo_host* host, const fo_backend* backend, int device, fo_limits* limits,
                       fo_error* error);
 
-// After a failed launch, narrows the limits if a plan within them may still run.
-bool fo_retreat(fo_limits* limits, const fo_error* error);
-
 bool fo_prepare_launch(fo_host* host, int device, size_t workspace_bytes, fo_launch* launch,
                        fo_error* error);
+
+// A family's two steps, on a job of its own type.
+typedef struct {
+  bool (*plan)(const void* job, const fo_limits*, const fo_plan_request*, fo_plan*, fo_error*);
+  bool (*run)(const fo_backend*, const void* job, const fo_plan*, const fo_launch*, fo_error*);
+} fo_steps;
+
+// If the device refuses a plan's clusters, it plans again without them.
+bool fo_plan_and_run(const fo_steps* steps, const void* job, const fo_backend* backend, int device,
+                     fo_host* host, fo_error* error);
 
 #endif

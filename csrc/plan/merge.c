@@ -1,16 +1,8 @@
 #include "plan/merge.h"
 
-#include "core/integers.h"
 #include "plan/planner.h"
 
-enum {
-  // Threads a multiprocessor should have before a small merge stops sharing out its parts.
-  ENOUGH_THREADS = 224,
-  // A thread loads this many parts at once, so fewer are not worth sharing.
-  PARTS_A_LANE = 4,
-  MOST_PART_LANES = 16,
-  WIDEST_PACK = 8,
-};
+enum { WIDEST_PACK = 8 };
 
 // The most neighbouring values, up to WIDEST_PACK, that every state can move in aligned packs.
 static int64_t aligned_width(const fo_merge_job* job, const fo_states* states, int count) {
@@ -33,14 +25,14 @@ static void choose_access(const fo_merge_job* job, const fo_plan_request* reques
                           fo_merge_plan* plan) {
   int64_t width =
       fo_min(aligned_width(job, &job->inputs, job->parts), aligned_width(job, &job->merged, 1));
-  if (job->backward) width = fo_min(width, aligned_width(job, &job->gradients, job->parts));
+  if (job->op.is_gradient) width = fo_min(width, aligned_width(job, &job->gradients, job->parts));
   plan->aligned = width >= FO_SCALAR_WIDTH;
   const bool uniform =
       job->inputs.layout_step == 0 && job->table[job->inputs.layout + FO_LSE_DTYPE] == FO_F32;
   if (job->wide || request->access == FO_WIDE) {
     plan->access = FO_WIDE;
   } else if (width == WIDEST_PACK && uniform && job->words <= FO_MERGE_TABLE_WORDS &&
-             request->access < FO_GENERAL) {
+             !FO_IS_GENERAL(request->access)) {
     plan->access = FO_VECTOR;
   } else {
     plan->access = FO_GENERAL;
@@ -50,13 +42,15 @@ static void choose_access(const fo_merge_job* job, const fo_plan_request* reques
 static void choose_lanes(const fo_merge_job* job, const fo_limits* limits,
                          const fo_plan_request* request, fo_merge_plan* plan) {
   const int64_t shares = fo_max(fo_ceil_div(job->head, FO_MERGE_SHARE(plan->access == FO_WIDE)), 1);
-  if (job->backward) {
+  if (job->op.is_gradient) {
     plan->head_lanes = (int)fo_min(fo_ceil_pow2(shares), FO_WARP);
     return;
   }
-  const int64_t to_fill = (int64_t)limits->multiprocessors * ENOUGH_THREADS / (job->rows * shares);
-  const int64_t lanes = fo_requested_or(request->lanes, fo_min(to_fill, job->parts / PARTS_A_LANE));
-  plan->part_lanes = (int)fo_min(fo_floor_pow2(lanes), MOST_PART_LANES);
+  const int64_t to_fill =
+      (int64_t)limits->multiprocessors * FO_ENOUGH_MERGE_THREADS / (job->rows * shares);
+  const int64_t lanes =
+      fo_requested_or(request->lanes, fo_min(to_fill, job->parts / FO_PARTS_A_LANE));
+  plan->part_lanes = (int)fo_min(fo_floor_pow2(lanes), FO_MOST_PART_LANES);
   const int64_t rounds = fo_ceil_div(shares, plan->threads / plan->part_lanes);
   plan->head_lanes = (int)fo_ceil_div(shares, rounds);
   // In place, one block must see all of a row's reads of the LSEs end before it writes one.
@@ -67,8 +61,7 @@ bool fo_plan_merge(const fo_merge_job* job, const fo_limits* limits, const fo_pl
                    fo_merge_plan* plan, fo_error* error) {
   *plan = (fo_merge_plan){.part_lanes = 1, .splits = 1};
   if (limits->multiprocessors == 0) return true;
-  plan->threads = (int)fo_clamp(fo_floor_pow2(fo_requested_or(request->threads, FO_SMALL_BLOCK)),
-                                FO_WARP, FO_MAX_THREADS);
+  plan->threads = fo_block_threads(request, FO_SMALL_BLOCK);
   choose_access(job, request, plan);
   choose_lanes(job, limits, request, plan);
   plan->rows_a_block = plan->threads / plan->part_lanes / plan->head_lanes;

@@ -2,14 +2,13 @@
 #ifndef FUSEDOPS_PLAN_MERGE_H
 #define FUSEDOPS_PLAN_MERGE_H
 
-#include "core/merge_job.h"
 #include "plan/plan.h"
 
 #define FO_MERGE_SHARE(wide) ((wide) ? 8 : 16)
 // The words that travel as a kernel's argument. A longer table is first written to the workspace.
 #define FO_MERGE_TABLE_WORDS 288
 
-typedef struct {
+struct fo_merge_plan {
   fo_access access;  // FO_VECTOR, FO_GENERAL or FO_WIDE
   bool aligned;      // packs are made of neighbours; if not, neighbouring threads take neighbours
   int threads;
@@ -21,7 +20,7 @@ typedef struct {
   int shared_bytes;
   size_t workspace_bytes;
   bool early_launch;
-} fo_merge_plan;
+};
 
 // Of the request, it heeds access, threads, splits and, for the part lanes, lanes.
 bool fo_plan_merge(const fo_merge_job* job, const fo_limits* limits, const fo_plan_request* request,

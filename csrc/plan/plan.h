@@ -2,16 +2,15 @@
 #ifndef FUSEDOPS_PLAN_PLAN_H
 #define FUSEDOPS_PLAN_PLAN_H
 
-#include "core/error.h"
-#include "core/slice_job.h"
+#include "core/backend.h"
 
-typedef struct {
+struct fo_limits {
   int multiprocessors;  // 0 for a CPU
   int shared_per_multiprocessor, shared_per_block;
   int max_cluster;     // 1 before Hopper
   bool has_workspace;  // the caller can allocate some
   bool early_launch;   // a kernel can start while the one before it drains (Hopper)
-} fo_limits;
+};
 
 typedef enum {
   FO_SERIAL = 1,  // the CPU: slice after slice
@@ -22,6 +21,8 @@ typedef enum {
   FO_COLUMNS,     // a team of threads reads a few neighbouring slices across memory
 } fo_strategy;
 
+#define FO_HAS_TEAMS(strategy) ((strategy) == FO_ROWS || (strategy) == FO_COLUMNS)
+
 // A thread moves a pack of `width` elements at once, and a tile of `depth` packs between waits.
 typedef enum {
   FO_VECTOR = 1,  // one dtype, no options: 16-byte packs
@@ -31,6 +32,9 @@ typedef enum {
   FO_GENERAL,     // any dtypes, strides and options, in fp32
   FO_WIDE,        // the same in fp64, with room for many dims
 } fo_access;
+
+#define FO_MOVES_VECTORS(access) ((access) == FO_VECTOR || (access) == FO_SCALED)
+#define FO_IS_GENERAL(access) ((access) == FO_GENERAL || (access) == FO_WIDE)
 
 // How the blocks that share a slice learn of each other's sums: in a cluster through shared memory,
 // and in a grid through workspace and a second launch.
@@ -50,7 +54,7 @@ typedef enum { FO_STRIDED, FO_CONTIGUOUS, FO_REPEATED } fo_pack_form;
 #define FO_LONG_REGISTER_AXIS 16  // for one input, unless vectors are held for a second pass
 #define FO_REGISTER_DEPTH(length) ((length) <= 2 ? 2 : ((length) + 1) / 2 * 2)
 #define FO_FEW_DIMS 6
-#define FO_MANY_DIMS 40
+#define FO_MANY_DIMS(operands) (400 / (1 + (operands)))  // as many as a kernel's arguments hold
 #define FO_MAX_THREADS 256
 #define FO_PORTABLE_CLUSTER 8
 #define FO_LARGEST_CLUSTER 16
@@ -63,7 +67,7 @@ typedef enum { FO_STRIDED, FO_CONTIGUOUS, FO_REPEATED } fo_pack_form;
 
 // A unit is what one team reduces: a slice in rows, `width` neighbouring slices in columns.
 // A line is the run of slices along kept[0].
-typedef struct {
+struct fo_plan {
   fo_strategy strategy;
   fo_access access;
   fo_join join;
@@ -74,15 +78,21 @@ typedef struct {
   int64_t blocks;
   int64_t axis_lanes;  // of a team's lanes * splits threads, those that share a segment
   int64_t units, units_per_line;
-  int64_t weave;     // distance between a pack's elements, along the axis (rows) or the line
+  int64_t spacing;   // between a pack's elements, along the axis (rows) or the line
   int peel;          // rows: single elements are taken up to a multiple of this many
   int cached_tiles;  // that a thread keeps in shared memory between its two passes
   int groups;        // packed: dense runs of whole slices that a block takes
   int scratch_bytes, shared_bytes;
   size_t workspace_bytes;
   bool early_launch;
-  fo_pack_form form[FO_OPERANDS];
-} fo_plan;
+  fo_pack_form form[FO_MAX_OPERANDS];
+
+  // The rest are for passes over logits.
+  bool across;  // neighbouring tokens are nearer in memory than neighbouring classes
+  // For a mean or a sum, each block of tokens leaves a total in the workspace for a second launch.
+  int64_t totals;
+  size_t totals_offset;
+};
 
 // Choices that tests and tuning take out of the planner's hands. 0 leaves a choice to it, and a
 // choice that can't serve the job is ignored.
@@ -91,7 +101,7 @@ typedef struct {
   int resident_tiles;  // cached ones, plus the one in registers
 } fo_plan_request;
 
-bool fo_make_plan(const fo_job* job, const fo_limits* limits, const fo_plan_request* request,
-                  fo_plan* plan, fo_error* error);
+bool fo_plan_slices(const fo_slice_job* job, const fo_limits* limits,
+                    const fo_plan_request* request, fo_plan* plan, fo_error* error);
 
 #endif

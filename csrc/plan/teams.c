@@ -1,29 +1,5 @@
 // Sizes the team of threads and blocks that shares a unit, for the rows and columns strategies.
-#include "core/integers.h"
 #include "plan/planner.h"
-
-enum {
-  CACHE_LINE = 128,
-  RESERVED_SHARED = 1024,  // that the driver takes from a multiprocessor for each block
-  // A thread's set-up costs about as much as one tile, so it should have two or more.
-  FEWEST_TILES = 2,
-  // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
-  ROW_TILES_TO_REDUCE = 8,
-  COLUMN_TILES_TO_REDUCE = 64,
-  COLUMN_BYTES_TO_HOLD = 256,
-  // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
-  // a multiprocessor on Hopper. Half of it in twice the blocks takes 5 to 12% longer.
-  ROW_BYTES_TO_HOLD = 128 << 10,
-  // With less for each thread than this, a grid's second launch costs more than it spreads.
-  TILES_WORTH_A_GRID = 8,
-  // A long column's team is at most this tall, so that its block reads wide runs.
-  GRID_COLUMN_LANES = 8,
-  // The most partial states that a lane of a grid's first block should merge, one after another.
-  PARTIALS_A_LANE = 16,
-  // Columns too tall for one block pay for each state that they merge, so threads hold more.
-  TALL_COLUMN_BYTES = 576,
-  TALLEST_COLUMN_BYTES = 832,
-};
 
 typedef struct {
   const fo_planner* planner;
@@ -43,7 +19,7 @@ static int64_t unit_blocks(const fo_plan* plan) {
 }
 
 static int blocks_a_multiprocessor(const sizing* s) {
-  const int held = s->two_passes ? fo_input_count(s->planner->job) : 0;
+  const int held = s->two_passes ? s->planner->inputs : 0;
   return FO_RESIDENT_BLOCKS(s->plan->access, held);
 }
 
@@ -54,17 +30,16 @@ static int64_t resident_blocks(const sizing* s) {
 // The most tiles that a thread should keep between its passes.
 static int64_t tiles_to_hold(const sizing* s) {
   const bool rows = s->plan->strategy == FO_ROWS;
-  return (rows ? ROW_BYTES_TO_HOLD / FO_MAX_THREADS : COLUMN_BYTES_TO_HOLD) / s->tile_bytes;
+  return (rows ? FO_ROW_BYTES_TO_HOLD / FO_MAX_THREADS : FO_COLUMN_BYTES_TO_HOLD) / s->tile_bytes;
 }
 
 // The cluster that holds a thread's `tiles` between the passes, or 0.
 static int64_t blocks_to_hold(const sizing* s, int64_t tiles) {
   const int64_t most = s->planner->limits->max_cluster;
-  const int64_t fewest = fo_ceil_div(tiles * s->tile_bytes * FO_MAX_THREADS, ROW_BYTES_TO_HOLD);
-  // Just past the largest cluster, it still pays to leave an eighth to L2.
-  if (fewest * 8 > most * 9) return 0;
+  const int64_t fewest = fo_ceil_div(tiles * s->tile_bytes * FO_MAX_THREADS, FO_ROW_BYTES_TO_HOLD);
+  if (fewest > most + most / FO_PARTS_HELD_FOR_ONE_IN_L2) return 0;
   const int64_t blocks = fo_ceil_div(tiles, tiles_to_hold(s));
-  return fo_min(blocks <= 8 ? blocks : most, most);
+  return fo_min(blocks <= FO_PORTABLE_CLUSTER ? blocks : most, most);
 }
 
 // Widens the teams of a job too small to fill the chip.
@@ -79,22 +54,23 @@ static int64_t lanes_to_fill(const sizing* s, int64_t lanes, int64_t most) {
 // Whether a last, thin wave of long blocks would leave much of the chip idle.
 static bool ends_thinly(const sizing* s, int64_t threads, int64_t tiles) {
   const int64_t wave = resident_blocks(s) * FO_MAX_THREADS;
-  return !s->two_passes && tiles >= 2 * (int64_t)ROW_TILES_TO_REDUCE && threads > wave &&
-         threads * 6 < fo_ceil_div(threads, wave) * wave * 5;
+  if (s->two_passes || tiles < FO_TILES_OF_A_LONG_BLOCK || threads <= wave) return false;
+  const int64_t places = fo_ceil_div(threads, wave) * wave;
+  return (places - threads) * FO_IDLE_PART_OF_A_THIN_WAVE > places;
 }
 
 static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   const int64_t tiles = tiles_a_thread(s, 1);
-  // Runs of less than 64 bytes a team and access leave L2 too many requests.
-  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), plan->access >= FO_SCALAR ? 8 : 4);
-  // A general tile is half as long, and each operand adds to the set-up.
-  const int64_t each = plan->access < FO_GENERAL ? FEWEST_TILES
-                       : s->two_passes           ? 2 * FEWEST_TILES
-                                                 : 4 * FEWEST_TILES;
+  const int64_t fewest =
+      fo_min(fo_ceil_pow2(s->steps),
+             FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_VECTOR_LANES : FO_FEWEST_SCALAR_LANES);
+  const int64_t each = !FO_IS_GENERAL(plan->access) ? FO_FEWEST_TILES
+                       : s->two_passes              ? FO_FEWEST_GENERAL_TILES_HELD
+                                                    : FO_FEWEST_GENERAL_TILES;
   int64_t lanes = fo_max(fo_floor_pow2(tiles / each), fewest);
-  if (s->planner->job->kernel == FO_LOGSUMEXP && lanes > FO_WARP) {
-    lanes = fo_max(fo_floor_pow2(tiles / ROW_TILES_TO_REDUCE), FO_WARP);
+  if (!s->planner->maps && lanes > FO_WARP) {
+    lanes = fo_max(fo_floor_pow2(tiles / FO_ROW_TILES_TO_REDUCE), FO_WARP);
   }
   return lanes_to_fill(s, fo_min(lanes, plan->threads), plan->threads);
 }
@@ -102,15 +78,15 @@ static int64_t row_lanes(const sizing* s) {
 static int64_t column_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   // Enough units side by side that one load of a warp covers whole cache lines.
-  const int64_t side_by_side = plan->weave == 1 ? CACHE_LINE / FO_VECTOR_BYTES : FO_WARP;
+  const int64_t side_by_side = plan->spacing == 1 ? FO_CACHE_LINE / FO_VECTOR_BYTES : FO_WARP;
   const int64_t most = plan->threads / fo_min(fo_ceil_pow2(plan->units_per_line), side_by_side);
   // Where a line is too short for that, lanes make up the width.
   const bool narrow = plan->units_per_line < side_by_side / 2;
   const int64_t fewest = narrow ? fo_min(fo_floor_pow2(s->steps / plan->depth), most) : 1;
-  if (fo_reads_stats(s->planner->job)) return lanes_to_fill(s, fewest, most);
+  if (!s->planner->sums) return lanes_to_fill(s, fewest, most);
 
-  // Single elements keep a multiprocessor waiting, so a last, thin wave of long blocks costs more.
-  const int64_t to_reduce = COLUMN_TILES_TO_REDUCE / (plan->weave == 1 ? 1 : 4);
+  const int64_t to_reduce =
+      plan->spacing == 1 ? FO_COLUMN_TILES_TO_REDUCE : FO_SPACED_COLUMN_TILES_TO_REDUCE;
   const int64_t each = s->two_passes ? tiles_to_hold(s) : to_reduce;
   int64_t lanes = fo_clamp(fo_ceil_pow2(fo_ceil_div(tiles_a_thread(s, 1), each)), fewest, most);
   lanes = lanes_to_fill(s, lanes, most);
@@ -118,14 +94,15 @@ static int64_t column_lanes(const sizing* s) {
   const int64_t blocks_at_most = fo_ceil_div(plan->units * most, plan->threads);
   const int64_t tiles = tiles_a_thread(s, most);
   const bool is_long =
-      s->two_passes ? blocks_to_hold(s, tiles) == 0 : tiles > COLUMN_TILES_TO_REDUCE;
-  if (is_long && blocks_at_most < 4 * resident_blocks(s) && s->planner->limits->has_workspace) {
-    // Few long columns go to one grid. With at least four splits each, it is nearly full.
-    const int64_t for_four_splits = resident_blocks(s) * plan->threads / (4 * plan->units);
+      s->two_passes ? blocks_to_hold(s, tiles) == 0 : tiles > FO_COLUMN_TILES_TO_REDUCE;
+  if (is_long && blocks_at_most < FO_WAVES_WITHOUT_A_GRID * resident_blocks(s) &&
+      s->planner->limits->has_workspace) {
+    const int64_t for_splits =
+        resident_blocks(s) * plan->threads / (FO_FEWEST_GRID_SPLITS * plan->units);
     const int64_t wide_enough = plan->threads / fo_ceil_pow2(plan->units_per_line);
-    lanes = fo_clamp(fo_floor_pow2(fo_min(for_four_splits, GRID_COLUMN_LANES)), wide_enough, most);
+    lanes = fo_clamp(fo_floor_pow2(fo_min(for_splits, FO_GRID_COLUMN_LANES)), wide_enough, most);
     const int64_t partials = resident_blocks(s) * plan->threads / plan->units;
-    while (lanes < most && partials > lanes * lanes * PARTIALS_A_LANE) lanes *= 2;
+    while (lanes < most && partials > lanes * lanes * FO_PARTIALS_A_LANE) lanes *= 2;
   }
   return lanes;
 }
@@ -148,47 +125,54 @@ static void set_splits(const sizing* s, fo_join join, int64_t splits) {
   s->plan->join = splits > 1 ? join : FO_UNJOINED;
 }
 
+static void force_splits(const sizing* s, int splits) {
+  set_splits(s, s->planner->request->join == FO_GRID ? FO_GRID : FO_CLUSTER, splits);
+}
+
 static void choose_splits(const sizing* s) {
   const fo_plan* plan = s->plan;
   const fo_limits* limits = s->planner->limits;
   const fo_plan_request* request = s->planner->request;
   const int64_t tiles = tiles_a_thread(s, plan->lanes);
-  if (fo_reads_stats(s->planner->job)) {
-    const int64_t each = plan->strategy == FO_ROWS ? FEWEST_TILES : 2 * FEWEST_TILES;
+  if (!s->planner->sums) {
+    const int64_t each =
+        plan->strategy == FO_ROWS ? FO_FEWEST_TILES : FO_FEWEST_COLUMN_TILES_TO_MAP;
     set_splits(s, FO_UNJOINED, fo_requested_or(request->splits, tiles / each));
     return;
   }
   if (request->splits > 0) {
-    set_splits(s, request->join == FO_GRID ? FO_GRID : FO_CLUSTER, request->splits);
+    force_splits(s, request->splits);
     return;
   }
   const int64_t to_hold = s->two_passes ? blocks_to_hold(s, tiles) : 1;
   const int64_t blocks = unit_blocks(plan);
   const int64_t to_fill = fo_min(resident_blocks(s) / blocks, tiles);
-  // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
-  const int64_t cluster_fill = fo_floor_pow2(fo_clamp(
-      to_fill, 1, fo_min((int64_t)limits->multiprocessors * 2 / blocks, limits->max_cluster)));
+  const int64_t clustered = (int64_t)limits->multiprocessors * FO_CLUSTERED_BLOCKS_A_MULTIPROCESSOR;
+  const int64_t cluster_fill =
+      fo_floor_pow2(fo_clamp(to_fill, 1, fo_min(clustered / blocks, limits->max_cluster)));
   int64_t cluster = fo_max(cluster_fill, to_hold);
   while (cluster < FO_PORTABLE_CLUSTER &&
          ends_thinly(s, blocks * cluster * plan->threads, tiles / cluster)) {
     cluster *= 2;
   }
   const bool grid_pays =
-      to_hold == 0 || (to_fill > cluster && tiles >= TILES_WORTH_A_GRID * cluster);
+      to_hold == 0 || (to_fill > cluster && tiles >= FO_TILES_WORTH_A_GRID * cluster);
   if (grid_pays && limits->has_workspace) {
     set_splits(s, FO_GRID, to_fill);
   } else {
     set_splits(s, FO_CLUSTER, cluster);
+    if (plan->splits == FO_AWKWARD_CLUSTER && s->planner->avoids_awkward_clusters)
+      force_splits(s, FO_AWKWARD_CLUSTER + 1);
   }
 }
 
 static bool try_tall_columns(const sizing* s, int lanes, int64_t most_splits) {
   const int64_t bytes = tiles_a_thread(s, lanes) * s->tile_bytes;
-  int64_t splits = fo_ceil_div(bytes, TALL_COLUMN_BYTES);
+  int64_t splits = fo_ceil_div(bytes, FO_TALL_COLUMN_BYTES);
   splits = splits > FO_PORTABLE_CLUSTER ? most_splits : splits;
   const int64_t blocks = fo_ceil_div(s->plan->units * lanes, FO_SMALL_BLOCK) * splits;
-  if (splits > s->planner->limits->max_cluster || bytes > splits * TALLEST_COLUMN_BYTES ||
-      blocks < 2 * resident_blocks(s)) {
+  if (splits > s->planner->limits->max_cluster || bytes > splits * FO_TALLEST_COLUMN_BYTES ||
+      blocks < FO_TALL_COLUMN_WAVES * resident_blocks(s)) {
     return false;
   }
   s->plan->threads = FO_SMALL_BLOCK;
@@ -203,15 +187,14 @@ static bool choose_tall_columns(const sizing* s) {
   const fo_plan* plan = s->plan;
   const fo_plan_request* request = s->planner->request;
   if (plan->strategy != FO_COLUMNS || plan->access != FO_VECTOR || !s->two_passes ||
-      plan->units_per_line < CACHE_LINE / FO_VECTOR_BYTES ||
+      plan->units_per_line < FO_CACHE_LINE / FO_VECTOR_BYTES ||
       tiles_a_thread(s, FO_WARP) <= tiles_to_hold(s) || request->threads || request->lanes ||
       request->splits) {
     return false;
   }
   const int64_t largest = FO_LARGEST_CLUSTER;
   if (try_tall_columns(s, FO_WARP / 2, FO_PORTABLE_CLUSTER)) return true;
-  if (fo_itemsize(s->planner->job->dtype[FO_INPUT]) > 2)
-    return try_tall_columns(s, FO_WARP / 2, largest);
+  if (fo_input_itemsize(s->planner) > 2) return try_tall_columns(s, FO_WARP / 2, largest);
   return try_tall_columns(s, FO_WARP, FO_PORTABLE_CLUSTER) || try_tall_columns(s, FO_WARP, largest);
 }
 
@@ -235,10 +218,10 @@ static void choose_axis_lanes(const sizing* s) {
     const int64_t wanted = fo_max(fo_min(for_one_tile, plan->lanes), left_over);
     plan->axis_lanes = fo_clamp(wanted, fo_max(plan->peel, 1), fo_floor_pow2(team));
   }
-  if (plan->weave == 0) plan->weave = plan->axis_lanes;
+  if (plan->spacing == 0) plan->spacing = plan->axis_lanes;
   if (plan->peel > 0) {
     // With lanes to spare, peel up to a cache line, so that no warp's load straddles an extra one.
-    const int64_t line = CACHE_LINE / FO_VECTOR_BYTES * (int64_t)plan->width;
+    const int64_t line = FO_CACHE_LINE / FO_VECTOR_BYTES * (int64_t)plan->width;
     plan->peel = (int)fo_min(fo_floor_pow2(plan->axis_lanes), line);
   }
 }
@@ -249,19 +232,19 @@ static void size_memory(const sizing* s) {
   const int unit_bytes = (plan->strategy == FO_ROWS ? 1 : plan->width) * s->real_bytes;
   const int partial_bytes = plan->threads / plan->lanes * s->planner->state_values * unit_bytes;
   const bool spans_warps = plan->lanes > (plan->strategy == FO_ROWS ? FO_WARP : 1);
-  const bool shares_sums = spans_warps && !fo_reads_stats(s->planner->job);
+  const bool shares_sums = spans_warps && s->planner->sums;
   int64_t scratch = shares_sums || s->planner->needs_scratch ? plan->threads * unit_bytes : 0;
   if (plan->join == FO_CLUSTER) scratch = fo_max(scratch, partial_bytes);
-  plan->scratch_bytes = (int)fo_ceil_div(scratch, CACHE_LINE) * CACHE_LINE;
+  plan->scratch_bytes = (int)fo_ceil_div(scratch, FO_CACHE_LINE) * FO_CACHE_LINE;
   if (plan->join == FO_GRID) plan->workspace_bytes = (size_t)plan->blocks * (size_t)partial_bytes;
 
   const int layer_bytes = plan->threads * s->tile_bytes;
   if (s->two_passes && plan->join != FO_GRID) {
     const int64_t wanted = tiles_a_thread(s, plan->axis_lanes) - 1;
-    const bool streams = wanted * layer_bytes > 2 * (int64_t)ROW_BYTES_TO_HOLD;
-    // Two blocks, so that one loads while the other stores.
+    const bool streams = wanted * layer_bytes > FO_ROW_BYTES_TO_STREAM;
     const int64_t room =
-        fo_min(limits->shared_per_multiprocessor / 2 - RESERVED_SHARED, limits->shared_per_block);
+        fo_min(limits->shared_per_multiprocessor / FO_CACHING_BLOCKS - FO_RESERVED_SHARED,
+               limits->shared_per_block);
     const int64_t cached =
         fo_requested_or(s->planner->request->resident_tiles, streams ? 1 : wanted + 1) - 1;
     plan->cached_tiles = (int)fo_max(fo_min(cached, (room - plan->scratch_bytes) / layer_bytes), 0);
@@ -270,20 +253,18 @@ static void size_memory(const sizing* s) {
 }
 
 void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
-  const fo_job* job = planner->job;
-  const int64_t length = job->layout.reduced[0].size;
+  const int64_t length = fo_axis_length(planner);
   const int real_bytes = plan->access == FO_WIDE ? 8 : 4;
-  const int held_bytes =
-      plan->access >= FO_GENERAL ? real_bytes : fo_itemsize(job->dtype[FO_INPUT]);
+  const int held_bytes = FO_IS_GENERAL(plan->access) ? real_bytes : (int)fo_input_itemsize(planner);
   const int64_t packs = plan->peel > 0 ? length / plan->width : fo_ceil_div(length, plan->width);
   const sizing s = {
       .planner = planner,
       .plan = plan,
       .steps = fo_max(plan->strategy == FO_ROWS ? packs : length, 1),
-      .segments = job->layout.segments,
+      .segments = planner->operands->layout.segments,
       .real_bytes = real_bytes,
-      .tile_bytes = fo_input_count(job) * plan->depth * plan->width * held_bytes,
-      .two_passes = job->kernel != FO_LOGSUMEXP && !fo_reads_stats(job),
+      .tile_bytes = planner->inputs * plan->depth * plan->width * held_bytes,
+      .two_passes = planner->sums && planner->maps,
   };
   if (!choose_tall_columns(&s)) {
     choose_lanes(&s);
@@ -293,4 +274,17 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
   plan->blocks = unit_blocks(plan) * plan->splits;
   choose_axis_lanes(&s);
   size_memory(&s);
+}
+
+bool fo_finish_plan(const fo_planner* planner, fo_plan* plan, fo_error* error) {
+  const fo_layout* layout = &planner->operands->layout;
+  plan->early_launch = planner->limits->early_launch;
+  const int dims = layout->kept_count + layout->reduced_count;
+  if (dims > FO_MANY_DIMS(layout->family.operands) || plan->blocks > INT32_MAX ||
+      fo_axis_length(planner) / plan->axis_lanes > INT32_MAX / 2) {
+    return fo_fail(error, FO_ERROR_ARGUMENT,
+                   "input is too large for one launch: %lld slices in %d separate dims",
+                   (long long)layout->slices, dims);
+  }
+  return true;
 }

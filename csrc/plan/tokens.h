@@ -3,7 +3,6 @@
 #ifndef FUSEDOPS_PLAN_TOKENS_H
 #define FUSEDOPS_PLAN_TOKENS_H
 
-#include "core/token_job.h"
 #include "plan/plan.h"
 
 // Its access is FO_VECTOR (16-byte packs) or FO_SCALAR (single logits) with the usual options: one
@@ -13,15 +12,7 @@
 // Of a tile of single logits.
 #define FO_TOKEN_DEPTH(wide) ((wide) ? 8 : 24)
 
-typedef struct {
-  fo_plan teams;
-  bool across;  // neighbouring tokens are nearer in memory than neighbouring classes
-  // For a mean or a sum, each block of tokens leaves a total in the workspace for a second launch.
-  int64_t totals;
-  size_t totals_offset;
-} fo_token_plan;
-
 bool fo_plan_tokens(const fo_token_job* job, const fo_limits* limits,
-                    const fo_plan_request* request, fo_token_plan* plan, fo_error* error);
+                    const fo_plan_request* request, fo_plan* plan, fo_error* error);
 
 #endif

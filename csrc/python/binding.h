@@ -39,11 +39,13 @@ bool fo_expect_arguments(Py_ssize_t given, Py_ssize_t wanted);
 
 #define FO_FASTCALL(name) PyObject* name(PyObject* module, PyObject* const* args, Py_ssize_t count)
 
-// slices.c: the operators, on memory that Python has allocated.
-FO_FASTCALL(fo_py_logsumexp);
-FO_FASTCALL(fo_py_logsumexp_backward);
-FO_FASTCALL(fo_py_softmax);
-FO_FASTCALL(fo_py_softmax_backward);
+// For each slice operator, slices.c has the call on memory that Python has allocated, and
+// shortcuts.c the commonest call on a PyTorch tensor, whole. None from a shortcut means: take the
+// long way.
+#define FO_DECLARE_SLICE_BINDINGS(name, ...) \
+  FO_FASTCALL(fo_py_##name);                 \
+  FO_FASTCALL(fo_py_try_##name);
+FO_SLICE_OPERATORS(FO_DECLARE_SLICE_BINDINGS)
 
 // merge.c
 FO_FASTCALL(fo_py_merge_attention);
@@ -51,7 +53,6 @@ FO_FASTCALL(fo_py_merge_attention_backward);
 FO_FASTCALL(fo_py_try_merge_attention);
 
 // tokens.c
-FO_FASTCALL(fo_py_tokens);
 FO_FASTCALL(fo_py_tokens_forward);
 FO_FASTCALL(fo_py_tokens_partial);
 FO_FASTCALL(fo_py_tokens_finish);
@@ -74,30 +75,26 @@ PyObject* fo_py_ignore_captures(PyObject* module, PyObject* number);
 PyObject* fo_py_memory_bytes(PyObject* module, PyObject* number);
 
 // pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
-PyObject* fo_py_bind_torch(PyObject* module, PyObject* hooks);
+PyObject* fo_py_bind_torch(PyObject* module, PyObject* args, PyObject* keywords);
 FO_FASTCALL(fo_py_is_direct);
 // Views a tensor unless a call on it needs more from PyTorch than memory and a backward function.
 typedef enum { FO_DECLINED, FO_PLAIN, FO_NEEDS_GRADIENT } fo_shortcut;
 fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
 bool fo_view_indices_for_shortcut(PyObject* object, fo_tensor* tensor);
-// Each runs a shortcut again inside its autograd.Function, on the same arguments.
+// Each runs a shortcut again inside its autograd.Function, on the same arguments. A slice operator
+// that has none declines.
 PyObject* fo_apply_loss_with_gradient(PyObject* const* args);
-PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args);
+PyObject* fo_apply_with_gradient(const fo_slice_operator* op, PyObject* const* args);
 // A new contiguous tensor with the shape, dtype and device that `result` names, which views it.
 PyObject* fo_new_torch_tensor(fo_tensor* result);
 PyObject* fo_torch_workspace_allocator(void);
-
-// shortcuts.c: the commonest calls on a PyTorch tensor, whole. None means: take the long way.
-FO_FASTCALL(fo_py_try_logsumexp);
-FO_FASTCALL(fo_py_try_logsumexp_backward);
-FO_FASTCALL(fo_py_try_softmax);
-FO_FASTCALL(fo_py_try_softmax_backward);
 
 // loss_shortcuts.c
 FO_FASTCALL(fo_py_try_cross_entropy);
 FO_FASTCALL(fo_py_try_cross_entropy_backward);
 
 // overrides.c: for tests and tuning.
+bool fo_add_plan_names(PyObject* module);
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords);
 PyObject* fo_py_instruction_sets(PyObject* module, PyObject* unused);
 PyObject* fo_py_last_plan(PyObject* module, PyObject* unused);

@@ -29,8 +29,8 @@ static fo_shortcut open_loss(PyObject* const* args, plain_loss* loss) {
   const int64_t ignored = PyLong_AsLongLongAndOverflow(args[IGNORE_INDEX], &overflows[0]);
   const long form = PyLong_AsLongAndOverflow(args[FORM], &overflows[1]);
   // Autocast widens a 16-bit loss on the CPU too, which fo_view_for_shortcut does not ask.
-  const bool may_be_cast = loss->logits.device.kind == FO_CPU && loss->logits.dtype < FO_F32;
-  if (overflows[0] || overflows[1] || form < 0 || form > FO_TOTAL_LOSS || may_be_cast)
+  const bool may_be_cast = loss->logits.device.kind == FO_CPU && FO_IS_16_BITS(loss->logits.dtype);
+  if (overflows[0] || overflows[1] || !fo_traits_of(form).is_loss || may_be_cast)
     return FO_DECLINED;
   loss->target.name = "target";
   loss->call = (fo_token_call){
@@ -70,15 +70,15 @@ FO_FASTCALL(fo_py_try_cross_entropy) {
   if (way == FO_DECLINED) Py_RETURN_NONE;
   if (way == FO_NEEDS_GRADIENT) return fo_apply_loss_with_gradient(args);
 
-  const fo_token_form form = loss.call.options.form;
+  const fo_form_traits form = fo_traits_of(loss.call.options.form);
   const fo_dtype working = loss.logits.dtype == FO_F64 ? FO_F64 : FO_F32;
   const bool keeps_stats = args[COMMON_ARGUMENTS] == Py_True;
   fo_tensor views[3];
-  PyObject* result = new_tensor(&loss, 0, form == FO_EACH_LOSS, loss.logits.dtype, &views[0]);
+  PyObject* result = new_tensor(&loss, 0, !form.is_reduced, loss.logits.dtype, &views[0]);
   PyObject* stats =
       result && keeps_stats ? new_tensor(&loss, FO_STAT_EXTRA, true, working, &views[1]) : NULL;
   PyObject* divisor =
-      stats && form == FO_MEAN_LOSS ? new_tensor(&loss, 0, false, working, &views[2]) : NULL;
+      stats && form.averages ? new_tensor(&loss, 0, false, working, &views[2]) : NULL;
   loss.call.picked = &views[0];
   loss.call.stats = stats ? &views[1] : NULL;
   loss.call.divisor = divisor ? &views[2] : NULL;

@@ -4,14 +4,12 @@
 #define METHOD(name, flags) \
   { #name, (PyCFunction)(void (*)(void))fo_py_##name, flags, NULL }
 
+#define SLICE_METHODS(name, ...) METHOD(name, METH_FASTCALL), METHOD(try_##name, METH_FASTCALL),
+
 static PyMethodDef methods[] = {
-    METHOD(logsumexp, METH_FASTCALL),
-    METHOD(logsumexp_backward, METH_FASTCALL),
-    METHOD(softmax, METH_FASTCALL),
-    METHOD(softmax_backward, METH_FASTCALL),
+    FO_SLICE_OPERATORS(SLICE_METHODS)  // each with its shortcut
     METHOD(merge_attention, METH_FASTCALL),
     METHOD(merge_attention_backward, METH_FASTCALL),
-    METHOD(tokens, METH_FASTCALL),
     METHOD(tokens_forward, METH_FASTCALL),
     METHOD(tokens_partial, METH_FASTCALL),
     METHOD(tokens_finish, METH_FASTCALL),
@@ -24,14 +22,10 @@ static PyMethodDef methods[] = {
     METHOD(plan_chunks, METH_VARARGS | METH_KEYWORDS),
     METHOD(watch_products, METH_O),
     METHOD(try_merge_attention, METH_FASTCALL),
-    METHOD(try_logsumexp, METH_FASTCALL),
-    METHOD(try_logsumexp_backward, METH_FASTCALL),
-    METHOD(try_softmax, METH_FASTCALL),
-    METHOD(try_softmax_backward, METH_FASTCALL),
     METHOD(try_cross_entropy, METH_FASTCALL),
     METHOD(try_cross_entropy_backward, METH_FASTCALL),
     METHOD(is_direct, METH_FASTCALL),
-    METHOD(bind_torch, METH_O),
+    METHOD(bind_torch, METH_VARARGS | METH_KEYWORDS),
     METHOD(describe, METH_O),
     METHOD(label_as_bfloat16, METH_O),
     METHOD(label_as_uint16, METH_O),
@@ -57,22 +51,14 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "fusedops._C",
 
 #define CONSTANT(name) \
   { #name, FO_##name }
+#define FORM(name, ...) CONSTANT(name),
 
 static bool add_constants(PyObject* module) {
   static const struct {
     const char* name;
     long value;
-  } constants[] = {
-      CONSTANT(EACH_LOSS),
-      CONSTANT(MEAN_LOSS),
-      CONSTANT(TOTAL_LOSS),
-      CONSTANT(LOGPROBS),
-      CONSTANT(LOGPROBS_AND_ENTROPY),
-      CONSTANT(PARTIAL_FIELDS),
-      CONSTANT(STAT_EXTRA),
-      CONSTANT(FEW_DIMS),
-      CONSTANT(MAX_DIMS),
-  };
+  } constants[] = {CONSTANT(PARTIAL_FIELDS), CONSTANT(STAT_EXTRA),         CONSTANT(FEW_DIMS),
+                   CONSTANT(MAX_DIMS),       CONSTANT(ERROR_LAUNCH_SHAPE), FO_TOKEN_FORMS(FORM)};
   for (size_t i = 0; i < sizeof constants / sizeof *constants; ++i) {
     if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0) return false;
   }
@@ -81,6 +67,6 @@ static bool add_constants(PyObject* module) {
 
 PyMODINIT_FUNC PyInit__C(void) {
   PyObject* module = PyModule_Create(&definition);
-  if (module && !add_constants(module)) Py_CLEAR(module);
+  if (module && !(add_constants(module) && fo_add_plan_names(module))) Py_CLEAR(module);
   return module;
 }

@@ -1,6 +1,31 @@
 // Lets tests and tuning force a plan and read the one that ran. Not safe beside other threads.
-#include "cpu/backend.h"
 #include "python/binding.h"
+
+static const char* const STRATEGIES[] = {
+    [FO_SERIAL] = "serial",         [FO_REGISTERS] = "registers", [FO_PACKED] = "packed",
+    [FO_SHORT_ROWS] = "short_rows", [FO_ROWS] = "rows",           [FO_COLUMNS] = "columns"};
+static const char* const ACCESSES[] = {
+    [FO_VECTOR] = "vector", [FO_SCALED] = "scaled",   [FO_SCALAR] = "scalar",
+    [FO_SINGLE] = "single", [FO_GENERAL] = "general", [FO_WIDE] = "wide"};
+static const char* const JOINS[] = {
+    [FO_UNJOINED] = "unjoined", [FO_CLUSTER] = "cluster", [FO_GRID] = "grid"};
+
+// As a tuple, with None for a number that has no name.
+static bool add_names(PyObject* module, const char* title, const char* const* names, int count) {
+  PyObject* tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; ++i) {
+    PyObject* name = Py_BuildValue("z", names[i]);
+    if (!name || PyTuple_SetItem(tuple, i, name) != 0) Py_CLEAR(tuple);
+  }
+  const bool added = PyModule_AddObjectRef(module, title, tuple) == 0;
+  Py_XDECREF(tuple);
+  return added;
+}
+
+bool fo_add_plan_names(PyObject* module) {
+#define ADD(names) add_names(module, #names, names, sizeof(names) / sizeof *(names))
+  return ADD(STRATEGIES) && ADD(ACCESSES) && ADD(JOINS);
+}
 
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
   (void)module;

@@ -2,37 +2,46 @@
 // It is in C so that a shortcut can ask these questions without returning to Python.
 #include "python/binding.h"
 
-// In the order of the tuple that fusedops._torch.hooks builds.
-enum {
-  TENSOR_TYPE,
-  PARAMETER_TYPE,
-  INTERCEPTORS,  // functions: one that answers true means that someone must see each operator
-  FORWARD_AD_GLOBALS,
-  IS_GRAD_ENABLED,
-  IS_AUTOCAST_ENABLED,
-  HAS_STORAGE,
-  IS_NEG,
-  CURRENT_DEVICE,
-  EMPTY_CPU,  // (shape, strides, dtype)
-  EMPTY_CUDA,
-  WORKSPACE,
-  APPLY_LOGSUMEXP,
-  APPLY_SOFTMAX,
-  APPLY_LOSS,
-  DTYPES,  // indexed by fo_dtype
-  NAME_CURRENT_LEVEL,
-  NAME_IS_META,
-  NAME_REQUIRES_GRAD,
-  HOOK_COUNT,
-};
+// The keywords of bind_torch: see fusedops/_C.pyi.
+#define HOOKS(X)                                                                                   \
+  X(tensor_type)                                                                                   \
+  X(parameter_type)                                                                                \
+  X(interceptors) X(forward_ad_globals) X(forward_level_name) X(is_grad_enabled)                   \
+      X(is_autocast_enabled) X(has_storage) X(is_neg) X(current_device) X(empty_cpu) X(empty_cuda) \
+          X(workspace) X(float16) X(bfloat16) X(float32) X(float64) X(apply_cross_entropy)
 
-static PyObject* hooks[HOOK_COUNT];
+#define MEMBER(name) PyObject* name;
+#define APPLY_MEMBER(name, ...) PyObject* apply_##name;
 
-PyObject* fo_py_bind_torch(PyObject* module, PyObject* given) {
+typedef struct {
+  HOOKS(MEMBER)
+  FO_SLICE_OPERATORS(APPLY_MEMBER)    // null for an operator that has no autograd.Function
+  PyObject *is_meta, *requires_grad;  // the names of those attributes
+} torch_hooks;
+
+static torch_hooks hooks;
+
+// Never released: another thread may be inside one of the old ones.
+static PyObject* take_hook(PyObject* keywords, const char* name, bool is_needed) {
+  if (PyErr_Occurred()) return NULL;
+  PyObject* hook = keywords ? PyDict_GetItemString(keywords, name) : NULL;
+  if (!hook && is_needed)
+    PyErr_Format(PyExc_TypeError, "%s is missing: expected every hook by name", name);
+  return Py_XNewRef(hook);
+}
+
+#define TAKE(name) given.name = take_hook(keywords, #name, true);
+#define TAKE_APPLY(name, ...) given.apply_##name = take_hook(keywords, "apply_" #name, false);
+
+PyObject* fo_py_bind_torch(PyObject* module, PyObject* args, PyObject* keywords) {
   (void)module;
-  if (!fo_expect_arguments(PyTuple_Size(given), HOOK_COUNT)) return NULL;
-  // Never released: another thread may be inside one of the old ones.
-  for (int i = 0; i < HOOK_COUNT; ++i) hooks[i] = Py_NewRef(PyTuple_GetItem(given, i));
+  if (!fo_expect_arguments(PyTuple_Size(args), 0)) return NULL;
+  torch_hooks given = {.is_meta = PyUnicode_InternFromString("is_meta"),
+                       .requires_grad = PyUnicode_InternFromString("requires_grad")};
+  HOOKS(TAKE)
+  FO_SLICE_OPERATORS(TAKE_APPLY)
+  if (PyErr_Occurred()) return NULL;
+  hooks = given;
   Py_RETURN_NONE;
 }
 
@@ -45,22 +54,22 @@ static bool is_yes(PyObject* answer) {
 }
 
 static bool is_intercepted(void) {
-  for (Py_ssize_t i = PyTuple_Size(hooks[INTERCEPTORS]) - 1; i >= 0; --i) {
-    if (is_yes(PyObject_CallNoArgs(PyTuple_GetItem(hooks[INTERCEPTORS], i)))) return true;
+  for (Py_ssize_t i = PyTuple_Size(hooks.interceptors) - 1; i >= 0; --i) {
+    if (is_yes(PyObject_CallNoArgs(PyTuple_GetItem(hooks.interceptors, i)))) return true;
   }
-  PyObject* level = PyDict_GetItem(hooks[FORWARD_AD_GLOBALS], hooks[NAME_CURRENT_LEVEL]);
+  PyObject* level = PyDict_GetItem(hooks.forward_ad_globals, hooks.forward_level_name);
   return !level || PyLong_AsLong(level) >= 0;
 }
 
 static bool has_plain_type(PyObject* object) {
   const PyObject* type = (PyObject*)Py_TYPE(object);
-  return type == hooks[TENSOR_TYPE] || type == hooks[PARAMETER_TYPE];
+  return type == hooks.tensor_type || type == hooks.parameter_type;
 }
 
 // DLPack ignores the lazy negation bit, and shows a zero tensor as a null pointer.
 static bool view_plain(PyObject* object, fo_tensor* tensor) {
-  if (is_yes(PyObject_GetAttr(object, hooks[NAME_IS_META])) ||
-      is_yes(PyObject_CallFunctionObjArgs(hooks[IS_NEG], object, NULL))) {
+  if (is_yes(PyObject_GetAttr(object, hooks.is_meta)) ||
+      is_yes(PyObject_CallFunctionObjArgs(hooks.is_neg, object, NULL))) {
     return false;
   }
   if (!fo_view(object, "input", tensor)) {
@@ -72,12 +81,12 @@ static bool view_plain(PyObject* object, fo_tensor* tensor) {
 
 FO_FASTCALL(fo_py_is_direct) {
   (void)module;
-  if (!hooks[TENSOR_TYPE] || is_intercepted()) Py_RETURN_FALSE;
+  if (!hooks.tensor_type || is_intercepted()) Py_RETURN_FALSE;
   for (Py_ssize_t i = 0; i < count; ++i) {
     fo_tensor tensor;
     // Asking for storage first spares a slow C++ exception on each batched gradient.
     if (!has_plain_type(args[i]) ||
-        !is_yes(PyObject_CallFunctionObjArgs(hooks[HAS_STORAGE], args[i], NULL)) ||
+        !is_yes(PyObject_CallFunctionObjArgs(hooks.has_storage, args[i], NULL)) ||
         !view_plain(args[i], &tensor)) {
       Py_RETURN_FALSE;
     }
@@ -86,7 +95,7 @@ FO_FASTCALL(fo_py_is_direct) {
 }
 
 static bool is_current_device(int index) {
-  PyObject* answer = PyObject_CallNoArgs(hooks[CURRENT_DEVICE]);
+  PyObject* answer = PyObject_CallNoArgs(hooks.current_device);
   const long current = answer ? PyLong_AsLong(answer) : -1;
   Py_XDECREF(answer);
   if (current < 0) PyErr_Clear();
@@ -98,11 +107,11 @@ fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor) {
   if (!view_plain(object, tensor) || !fo_is_float(tensor->dtype)) return FO_DECLINED;
   if (tensor->device.kind == FO_CUDA) {
     const bool is_cast =
-        tensor->dtype < FO_F32 && is_yes(PyObject_CallNoArgs(hooks[IS_AUTOCAST_ENABLED]));
+        FO_IS_16_BITS(tensor->dtype) && is_yes(PyObject_CallNoArgs(hooks.is_autocast_enabled));
     if (is_cast || !is_current_device(tensor->device.index)) return FO_DECLINED;
   }
-  const bool is_recorded = is_yes(PyObject_GetAttr(object, hooks[NAME_REQUIRES_GRAD])) &&
-                           is_yes(PyObject_CallNoArgs(hooks[IS_GRAD_ENABLED]));
+  const bool is_recorded = is_yes(PyObject_GetAttr(object, hooks.requires_grad)) &&
+                           is_yes(PyObject_CallNoArgs(hooks.is_grad_enabled));
   return is_recorded ? FO_NEEDS_GRADIENT : FO_PLAIN;
 }
 
@@ -112,12 +121,18 @@ bool fo_view_indices_for_shortcut(PyObject* object, fo_tensor* tensor) {
 }
 
 PyObject* fo_apply_loss_with_gradient(PyObject* const* args) {
-  return PyObject_CallFunctionObjArgs(hooks[APPLY_LOSS], args[0], args[1], args[2], args[3], NULL);
+  return PyObject_CallFunctionObjArgs(hooks.apply_cross_entropy, args[0], args[1], args[2], args[3],
+                                      NULL);
 }
 
-PyObject* fo_apply_with_gradient(fo_kernel kernel, PyObject* const* args) {
-  PyObject* apply = hooks[kernel == FO_LOGSUMEXP ? APPLY_LOGSUMEXP : APPLY_SOFTMAX];
-  return PyObject_CallFunctionObjArgs(apply, args[0], args[1], args[2], NULL);
+#define APPLY_ENTRY(name, ...) [FO_ID_##name] = &hooks.apply_##name,
+
+PyObject* fo_apply_with_gradient(const fo_slice_operator* op, PyObject* const* args) {
+  static PyObject* const* const applies[] = {FO_SLICE_OPERATORS(APPLY_ENTRY)};
+  PyObject* apply = *applies[op->id];
+  if (!apply) Py_RETURN_NONE;
+  PyObject* keepdim = op->maps ? NULL : args[2];
+  return PyObject_CallFunctionObjArgs(apply, args[0], args[1], keepdim, NULL);
 }
 
 static bool set_item(PyObject* tuple, int index, int64_t value) {
@@ -134,8 +149,11 @@ PyObject* fo_new_torch_tensor(fo_tensor* result) {
     filled = set_item(shape, d, result->shape[d]) && set_item(strides, d, stride);
     stride *= result->shape[d] > 1 ? result->shape[d] : 1;
   }
-  PyObject* empty = hooks[result->device.kind == FO_CUDA ? EMPTY_CUDA : EMPTY_CPU];
-  PyObject* dtype = PyTuple_GetItem(hooks[DTYPES], result->dtype);
+  PyObject* empty = result->device.kind == FO_CUDA ? hooks.empty_cuda : hooks.empty_cpu;
+  PyObject* dtype = result->dtype == FO_F32    ? hooks.float32
+                    : result->dtype == FO_BF16 ? hooks.bfloat16
+                    : result->dtype == FO_F16  ? hooks.float16
+                                               : hooks.float64;
   PyObject* tensor =
       filled ? PyObject_CallFunctionObjArgs(empty, shape, strides, dtype, NULL) : NULL;
   Py_XDECREF(shape);
@@ -144,4 +162,4 @@ PyObject* fo_new_torch_tensor(fo_tensor* result) {
   return tensor;
 }
 
-PyObject* fo_torch_workspace_allocator(void) { return hooks[WORKSPACE]; }
+PyObject* fo_torch_workspace_allocator(void) { return hooks.workspace; }

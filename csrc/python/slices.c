@@ -1,6 +1,6 @@
-// logsumexp and softmax for Python. Each takes (allocator, stream, ...): see fusedops/_C.pyi.
-#include "ops/slices/logsumexp.h"
-#include "ops/slices/softmax.h"
+// The slice operators for Python. Each takes (allocator, stream, ...): see fusedops/_C.pyi.
+#include "ops/slices/slices.h"
+
 #include "python/reader.h"
 
 static fo_multiplier take_multiplier(reader* r, const char* name) {
@@ -28,70 +28,34 @@ static uint64_t take_dims(reader* r) {
   return bits;
 }
 
-static fo_scores take_scores(reader* r) {
-  fo_scores scores;
-  scores.input = take_tensor(r, "input");
-  scores.scale = take_multiplier(r, "scale");
-  scores.bias = take_optional(r, "bias");
-  scores.mask = take_optional(r, "mask");
-  return scores;
-}
-
-FO_FASTCALL(fo_py_logsumexp) {
-  (void)module;
+// The operator's traits say which arguments it has.
+static PyObject* call_operator(const fo_slice_operator* op, PyObject* const* args,
+                               Py_ssize_t count) {
   reader r;
-  start_reading(&r, args, count, 10);
-  const fo_scores scores = take_scores(&r);
-  const uint64_t dims = take_dims(&r);
-  const fo_tensor* stats = take_optional(&r, "stats");
-  const fo_tensor* result = take_tensor(&r, "out");
+  start_reading(&r, args, count,
+                6 + (op->from_result ? 0 : 3) + op->has_stats + (op->is_gradient ? 3 : 0));
+  fo_slice_call call = {.scale.number = 1, .factor.number = 1};
+  call.input = take_tensor(&r, op->from_result ? "result" : "input");
+  if (!op->from_result) {
+    call.scale = take_multiplier(&r, "scale");
+    call.bias = take_optional(&r, "bias");
+  }
+  call.mask = take_optional(&r, "mask");
+  call.reduced = take_dims(&r);
+  if (op->has_stats) call.stats = take_optional(&r, "stats");
+  if (op->is_gradient) {
+    call.upstream = take_tensor(&r, "upstream");
+    call.factor = take_multiplier(&r, "factor");
+  }
+  call.result = take_tensor(&r, op->is_gradient ? "gradient" : "out");
   fo_py_host h;
   if (!open_host(&r, &h)) return NULL;
-  return finish(&h, fo_logsumexp(&scores, dims, result, stats, &h.host, &h.error));
+  return finish(&h, fo_run_slice_operator(op, &call, &h.host, &h.error));
 }
 
-FO_FASTCALL(fo_py_logsumexp_backward) {
-  (void)module;
-  reader r;
-  start_reading(&r, args, count, 13);
-  const fo_scores scores = take_scores(&r);
-  const uint64_t dims = take_dims(&r);
-  const fo_tensor* stats = take_optional(&r, "stats");
-  const fo_tensor* upstream = take_tensor(&r, "upstream");
-  const fo_multiplier factor = take_multiplier(&r, "factor");
-  const fo_tensor* gradient = take_tensor(&r, "gradient");
-  fo_py_host h;
-  if (!open_host(&r, &h)) return NULL;
-  return finish(&h, fo_logsumexp_backward(&scores, dims, upstream, stats, factor, gradient, &h.host,
-                                          &h.error));
-}
-
-FO_FASTCALL(fo_py_softmax) {
-  (void)module;
-  reader r;
-  start_reading(&r, args, count, 10);
-  const fo_scores scores = take_scores(&r);
-  const uint64_t dims = take_dims(&r);
-  const bool log = take_flag(&r);
-  const fo_tensor* result = take_tensor(&r, "out");
-  fo_py_host h;
-  if (!open_host(&r, &h)) return NULL;
-  return finish(&h, fo_softmax(&scores, dims, log, result, &h.host, &h.error));
-}
-
-FO_FASTCALL(fo_py_softmax_backward) {
-  (void)module;
-  reader r;
-  start_reading(&r, args, count, 10);
-  const fo_tensor* result = take_tensor(&r, "result");
-  const fo_tensor* mask = take_optional(&r, "mask");
-  const uint64_t dims = take_dims(&r);
-  const bool log = take_flag(&r);
-  const fo_tensor* upstream = take_tensor(&r, "upstream");
-  const fo_multiplier factor = take_multiplier(&r, "factor");
-  const fo_tensor* gradient = take_tensor(&r, "gradient");
-  fo_py_host h;
-  if (!open_host(&r, &h)) return NULL;
-  return finish(&h, fo_softmax_backward(result, mask, dims, log, upstream, factor, gradient,
-                                        &h.host, &h.error));
-}
+#define BIND(name, ...)                                 \
+  FO_FASTCALL(fo_py_##name) {                           \
+    (void)module;                                       \
+    return call_operator(&fo_##name##_op, args, count); \
+  }
+FO_SLICE_OPERATORS(BIND)

@@ -5,9 +5,9 @@
 
 static fo_token_form as_form(reader* r, PyObject* value) {
   const int64_t form = as_integer(r, value);
-  if (form >= 0 && form < FO_TOKEN_FORMS) return (fo_token_form)form;
-  PyErr_Format(PyExc_ValueError, "form is %lld: expected 0 to %d", (long long)form,
-               FO_TOKEN_FORMS - 1);
+  if (fo_traits_of(form).exists) return (fo_token_form)form;
+  PyErr_Format(PyExc_ValueError, "form is %lld: expected one of the extension's forms",
+               (long long)form);
   r->failed = true;
   return FO_EACH_LOSS;
 }
@@ -97,47 +97,6 @@ FO_FASTCALL(fo_py_tokens_fused) {
   fo_token_call call = start_pass(&r, args, count, 1);
   call.gradient = take_tensor(&r, "gradient");
   return run_pass(&r, &call, fo_tokens_fused);
-}
-
-static int take_choice(reader* r, int last) {
-  const int64_t choice = take_integer(r);
-  if (choice >= 0 && choice <= last) return (int)choice;
-  if (!r->failed) PyErr_Format(PyExc_ValueError, "a pass or form is not in 0 to %d", last);
-  r->failed = true;
-  return 0;
-}
-
-FO_FASTCALL(fo_py_tokens) {
-  (void)module;
-  reader r;
-  start_reading(&r, args, count, 23);
-  fo_token_call call;
-  fo_token_options* options = &call.options;
-  call.logits = take_tensor(&r, "input");
-  call.dim = take_integer(&r);
-  call.index = take_tensor(&r, "index");
-  call.class_weight = take_optional(&r, "weight");
-  call.scale = take_optional(&r, "scale");
-  call.scale_number = take_number(&r);
-  options->softcap = take_number(&r);
-  options->form = take_choice(&r, FO_LOGPROBS_AND_ENTROPY);
-  options->ignore_index = take_integer(&r);
-  options->smoothing = take_number(&r);
-  options->z_loss = take_number(&r);
-  options->pass = take_choice(&r, FO_TOKENS_FUSED);
-  options->first_class = take_integer(&r);
-  options->classes = take_integer(&r);
-  call.picked = take_optional(&r, fo_is_loss(options->form) ? "out" : "out[0]");
-  call.lse = take_optional(&r, "out[1]");
-  call.entropy = take_optional(&r, "out[2]");
-  call.stats = take_optional(&r, "stats");
-  call.divisor = take_optional(&r, "divisor");
-  call.gradient = take_optional(&r, "gradient");
-  call.scale_gradient = take_optional(&r, "scale_gradient");
-  if (fo_is_loss(options->form)) r.views[1].name = "target";
-  bool (*const passes[])(const fo_token_call*, fo_host*, fo_error*) = {
-      fo_tokens_forward, fo_tokens_partial, fo_tokens_finish, fo_tokens_backward, fo_tokens_fused};
-  return run_pass(&r, &call, passes[options->pass]);
 }
 
 // (indices, classes, ignore_index or None)

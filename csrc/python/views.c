@@ -120,8 +120,11 @@ static long long spanned_bytes(const fo_tensor* tensor) {
 
 PyObject* fo_py_describe(PyObject* module, PyObject* capsule) {
   (void)module;
-  static const char* const dtype_names[] = {"float16", "bfloat16", "float32", "float64",
-                                            "bool",    "int32",    "int64",   "another dtype"};
+  static const char* const dtype_names[] = {
+      [FO_F16] = "float16", [FO_BF16] = "bfloat16",
+      [FO_F32] = "float32", [FO_F64] = "float64",
+      [FO_BOOL] = "bool",   [FO_I32] = "int32",
+      [FO_I64] = "int64",   [FO_OTHER_DTYPE] = "another dtype"};
   fo_tensor tensor;
   if (!fo_view(capsule, "an array", &tensor)) return NULL;
   PyObject* shape = PyTuple_New(tensor.ndim);

@@ -10,18 +10,20 @@ enum class Walk { kRows, kColumns };
 
 // The compiler drops the pointers that a kernel never reads.
 struct Cursor {
-  char* at[FO_OPERANDS];
+  char* at[FO_MAX_OPERANDS];
   int packs;
   int width;  // elements present: in each pack (columns), or in the last one (rows)
 
-  FO_DEVICE void step(const fo_dim& dim, int64_t count) {
-    FO_UNROLL for (int i = 0; i < FO_OPERANDS; ++i) at[i] += count * dim.stride[i];
+  template <int kOperands>
+  FO_DEVICE void step(const Dim<kOperands>& dim, int64_t count) {
+    FO_UNROLL for (int i = 0; i < kOperands; ++i) at[i] += count * dim.stride[i];
   }
 
   FO_DEVICE void settle() { FO_UNROLL for (char*& pointer : at) pointer = settled(pointer); }
 
   // Moves to the element that `index` numbers within dims [first, end).
-  FO_DEVICE void seek(const fo_dim* dims, int first, int end, uint64_t index) {
+  template <int kOperands>
+  FO_DEVICE void seek(const Dim<kOperands>* dims, int first, int end, uint64_t index) {
     FO_NO_UNROLL for (int d = first; d < end; ++d) {
       const uint64_t outer = d + 1 < end ? index / uint64_t(dims[d].size) : 0;
       step(dims[d], int64_t(index - outer * dims[d].size));
@@ -30,10 +32,10 @@ struct Cursor {
   }
 };
 
-template <class Real>
-FO_DEVICE Cursor origin(const Params<Real>& p) {
+template <class Real, int kOperands>
+FO_DEVICE Cursor origin(const Params<Real, kOperands>& p) {
   Cursor cursor = {};
-  FO_UNROLL for (int i = 0; i < FO_OPERANDS; ++i) cursor.at[i] = p.operand[i].data;
+  FO_UNROLL for (int i = 0; i < kOperands; ++i) cursor.at[i] = p.operand[i].data;
   return cursor;
 }
 
@@ -50,12 +52,12 @@ FO_DEVICE Cursor find_unit(const P& p, int64_t unit) {
   }
   cursor.width = exists;
   if constexpr (kWalk == Walk::kColumns && kWidth > 1) {
-    place += (place & p.weave_mask) * (kWidth - 1);
+    place += (place & p.spacing_mask) * (kWidth - 1);
     const int64_t left = exists ? p.dims[kLine].size - place : 0;
     cursor.width = exists ? kWidth : 0;
     if constexpr (kWidth == FO_SCALAR_WIDTH) {  // wider packs are whole by plan
-      if (left <= (kWidth - 1) * p.weave) {
-        cursor.width = (left > 0) + (left > p.weave) + (left > 2 * p.weave);
+      if (left <= (kWidth - 1) * p.spacing) {
+        cursor.width = (left > 0) + (left > p.spacing) + (left > 2 * p.spacing);
       }
     }
   }
@@ -75,14 +77,14 @@ FO_DEVICE int share_of(const P& p, int64_t count, int lane) {
 // Moves a unit's cursor to a lane's first pack. Rows skip `head` elements first.
 template <Walk kWalk, int kWidth, class P>
 FO_DEVICE Cursor find_packs(const P& p, Cursor cursor, int lane, int head) {
-  const fo_dim& axis = p.dims[kAxis];
+  const auto& axis = p.dims[kAxis];
   const int64_t length = cursor.width > 0 ? axis.size - head : 0;
   if constexpr (kWalk == Walk::kColumns) {
     cursor.packs = share_of(p, length, lane);
     cursor.step(axis, lane);
   } else {
-    // A lone lane weaves nothing, but its row may still end within a pack.
-    const bool whole_packs = kIsSimple<P> || (p.weave == 1 && (p.axis_lanes > 1 || p.peel > 0));
+    // A lone lane's elements are neighbours, but its row may still end within a pack.
+    const bool whole_packs = kIsSimple<P> || (p.spacing == 1 && (p.axis_lanes > 1 || p.peel > 0));
     const int count = share_of(p, whole_packs ? uint64_t(length) / kWidth : length, lane);
     cursor.packs = whole_packs ? count : int(unsigned(count + kWidth - 1) / kWidth);
     cursor.width = whole_packs ? kWidth : count - (cursor.packs - 1) * kWidth;

@@ -78,6 +78,17 @@ struct alignas(2 * sizeof(Real)) MaxSum {
   }
 };
 
+// The map from such a state: an element's term, times a number for its slice.
+template <class Real>
+struct TermMap {
+  Real max, factor;
+
+  template <class ValueOf>
+  FO_DEVICE Real operator()(ValueOf value_of) const {
+    return exponential(value_of(0) - max) * factor;
+  }
+};
+
 // For a log: the largest element, which may be infinite, and the sum of the others' terms. Added to
 // that element's term of 1, small terms would be lost.
 template <class Real>

@@ -88,8 +88,8 @@ FO_DEVICE Seat find_seat(const P& p) {
 
 // Leaves each thread the total of its whole team. A kernel that calls this ends with leave_team.
 // Returns false in the first of a grid's two launches, whose work is then done.
-template <class Real, class State, int kSlices>
-FO_DEVICE bool join_team(const Params<Real>& p, const Seat& seat, State (&states)[kSlices]) {
+template <class P, class State, int kSlices>
+FO_DEVICE bool join_team(const P& p, const Seat& seat, State (&states)[kSlices]) {
   if (seat.team.has_company() && !p.resumes) State::unite(states, seat.team);
   if (p.join == FO_UNJOINED) return true;
 
@@ -125,8 +125,8 @@ FO_DEVICE bool join_team(const Params<Real>& p, const Seat& seat, State (&states
   return true;
 }
 
-template <class Real>
-FO_DEVICE void leave_team(const Params<Real>& p) {
+template <class P>
+FO_DEVICE void leave_team(const P& p) {
   // Or a block's shared memory is gone while a peer still reads its partial state.
   if (p.join == FO_CLUSTER) wait_for_cluster();
 }

@@ -7,17 +7,20 @@ extern "C" {
 #include "core/backend.h"
 #include "core/integers.h"
 #include "core/max_sum.h"
+#include "plan/merge.h"
+#include "plan/tokens.h"
 
 bool fo_cuda_get_limits(int device, fo_limits* limits, fo_error* error);
-bool fo_cuda_logsumexp(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
-bool fo_cuda_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
-bool fo_cuda_log_softmax(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
-bool fo_cuda_softmax_backward(const fo_job*, const fo_plan*, const fo_launch*, fo_error*);
+
+typedef bool fo_slice_launcher(const fo_slice_job*, const fo_plan*, const fo_launch*, fo_error*);
+typedef bool fo_token_launcher(const fo_token_job*, const fo_plan*, const fo_launch*, fo_error*);
+#define FO_DECLARE_SLICE_LAUNCHER(name, ...) fo_slice_launcher fo_cuda_##name;
+#define FO_DECLARE_TOKEN_LAUNCHER(name, ...) fo_token_launcher fo_cuda_##name;
+FO_SLICE_OPERATORS(FO_DECLARE_SLICE_LAUNCHER)
+FO_TOKEN_PASSES(FO_DECLARE_TOKEN_LAUNCHER)
+fo_token_launcher fo_cuda_tokens_staged, fo_cuda_tokens_total;
+
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
-typedef bool fo_token_launcher(const fo_token_job*, const fo_token_plan*, const fo_launch*,
-                               fo_error*);
-fo_token_launcher fo_cuda_tokens, fo_cuda_token_gradient, fo_cuda_tokens_fused,
-    fo_cuda_tokens_staged, fo_cuda_token_total;
 bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
 bool fo_cuda_copy(const fo_copy_job*, const fo_launch*, fo_error*);
 bool fo_cuda_column_sums(const fo_column_sum_job*, const fo_launch*, fo_error*);

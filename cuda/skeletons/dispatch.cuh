@@ -1,10 +1,7 @@
 // From a plan to the one kernel that it names.
-//
-// An operator is a struct with kInputs, kFiller, kMaps, kReadsStats and State<Real>. One that
-// reduces has finish. One that maps has Map<Real>, make_maps, kMaskedResult and prefetch_slices,
-// maps_from_stats if it reads them, and kFoldsFactor if its maps already hold Params::factor.
 #pragma once
 
+#include "skeletons/operator.cuh"
 #include "skeletons/packed.cuh"
 #include "skeletons/registers.cuh"
 #include "skeletons/team.cuh"
@@ -17,16 +14,17 @@ namespace fo {
 template <class Op>
 class Dispatch {
  public:
-  static bool run(const fo_job* job, const fo_plan* plan, const fo_launch* where, fo_error* error) {
+  static bool run(const fo_slice_job* job, const fo_plan* plan, const fo_launch* where,
+                  fo_error* error) {
     const Dispatch dispatch = {*job, *plan, *where, error};
     if (plan->access == FO_WIDE) return dispatch.template general<double>();
     if (plan->access == FO_GENERAL) return dispatch.template general<float>();
-    if (job->dtype[FO_INPUT] == FO_F16) return dispatch.template plain<Half>();
-    if (job->dtype[FO_INPUT] == FO_BF16) return dispatch.template plain<BFloat>();
+    if (job->operands.dtype[FO_INPUT] == FO_F16) return dispatch.template plain<Half>();
+    if (job->operands.dtype[FO_INPUT] == FO_BF16) return dispatch.template plain<BFloat>();
     return dispatch.template plain<float>();
   }
 
-  const fo_job& job;
+  const fo_slice_job& job;
   const fo_plan& plan;
   const fo_launch& where;
   fo_error* error;
@@ -103,3 +101,11 @@ class Dispatch {
 };
 
 }  // namespace fo
+
+// Ends an operator's file: checks its struct, and defines its entry in the back end.
+#define FO_DEFINE_SLICE_OPERATOR(name)                                                      \
+  static_assert(fo::check_operator<fo::name, fo_##name##_op>());                            \
+  bool fo_cuda_##name(const fo_slice_job* job, const fo_plan* plan, const fo_launch* where, \
+                      fo_error* error) {                                                    \
+    return fo::Dispatch<fo::name>::run(job, plan, where, error);                            \
+  }

@@ -20,7 +20,7 @@ FO_DEVICE void for_each_piece(int bytes, MoveVector move_vector, MoveElement mov
 
 // One lane's elements of one slice, in shared memory.
 template <class Op, class T>
-struct PackedLane {
+struct PackedPortion {
   char* first;
   int step, count;
   int input_gap;
@@ -103,7 +103,7 @@ constexpr int kLongestTinyRow = 9;
 
 // A thread a row. Returns false if the rows are longer.
 template <class Op, class T, int kLength = 2>
-FO_DEVICE bool take_tiny_rows(const Params<float>& p, const Cursor& block, int rows,
+FO_DEVICE bool take_tiny_rows(const SliceParams<float>& p, const Cursor& block, int rows,
                               int input_gap) {
   using State = typename Op::template State<float>;
   if constexpr (kLength < kLongestTinyRow) {
@@ -146,7 +146,7 @@ FO_DEVICE bool take_tiny_rows(const Params<float>& p, const Cursor& block, int r
 
 template <class Op, class T>
 FO_KERNEL(5)
-void packed_kernel(FO_PARAMS(Params<float>) p) {
+void packed_kernel(FO_PARAMS(SliceParams<float>) p) {
   using State = typename Op::template State<float>;
   using Word = Array<uint32_t, FO_VECTOR_BYTES / 4>;
   const int length = int(p.dims[kAxis].size);
@@ -167,7 +167,7 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
         [&](int at) { store(to + at, load<T>(from + at)); });
   }
   Cursor block = origin(p);
-  const fo_dim& outer = p.dims[p.kept_end - 1];
+  const auto& outer = p.dims[p.kept_end - 1];
   block.step(outer, first_group);
   wait_for_own_copies();
   sync_block();  // or a thread reads a slice that its neighbours are still copying in
@@ -185,7 +185,7 @@ void packed_kernel(FO_PARAMS(Params<float>) p) {
     unit.step(outer, group);
     if (inner > 1) unit.step(p.dims[kLine], column);
     unit.width = group < unsigned(groups);
-    const PackedLane<Op, T> own = {
+    const PackedPortion<Op, T> own = {
         staged + group * group_bytes + (lane * inner + column) * int(sizeof(T)),
         (inner * int(sizeof(T))) << p.lane_bits,
         unit.width ? (length - lane + team.span - 1) >> p.lane_bits : 0, input_gap};

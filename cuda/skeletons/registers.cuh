@@ -14,7 +14,7 @@ constexpr int resident_blocks_for() {
 }
 
 template <class Op, int kSlices, class Tile, class Unite>
-FO_DEVICE void finish_tile(const Params<float>& p, const Cursor& unit, const Cursor& cursor,
+FO_DEVICE void finish_tile(const SliceParams<float>& p, const Cursor& unit, const Cursor& cursor,
                            bool leads, Unite unite) {
   using State = typename Op::template State<float>;
   if constexpr (Op::kMaps) Op::prefetch_slices(p, unit);
@@ -26,7 +26,7 @@ FO_DEVICE void finish_tile(const Params<float>& p, const Cursor& unit, const Cur
       State::of(TileBatch<Tile, kSlices>{tile, s});
   unite(states);
   if constexpr (Op::kMaps) {
-    if constexpr (Tile::kAccess <= FO_SCALED) tile.forget_widened();
+    if constexpr (FO_MOVES_VECTORS(Tile::kAccess)) tile.forget_widened();
     typename Op::template Map<float> maps[kSlices];
     Op::make_maps(p, unit, states, maps);
     map_tile(p, cursor, 0, tile, maps);
@@ -38,7 +38,7 @@ FO_DEVICE void finish_tile(const Params<float>& p, const Cursor& unit, const Cur
 // A thread holds a few neighbouring slices whole.
 template <class Op, class Tile>
 FO_KERNEL((resident_blocks_for<Op, Tile, Tile::kWidth>()))
-void registers_kernel(FO_PARAMS(Params<float>) p) {
+void registers_kernel(FO_PARAMS(SliceParams<float>) p) {
   const int64_t unit = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   Cursor cursor = find_unit<Walk::kColumns, Tile::kWidth>(p, unit);
   cursor.packs = int(p.dims[kAxis].size);

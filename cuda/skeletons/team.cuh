@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/team.cuh"
-#include "tiles/cache.cuh"
+#include "skeletons/two_passes.cuh"
 #include "tiles/edges.cuh"
 
 namespace fo {
@@ -11,14 +11,14 @@ template <Walk kWalk, class Tile>
 constexpr int kSlicesOf = kWalk == Walk::kColumns ? Tile::kWidth : 1;
 
 template <class Tile, class State, int kSlices>
-FO_DEVICE void absorb_tile(const Params<typename Tile::Real>& p, Tile& tile,
+FO_DEVICE void absorb_tile(const SliceParams<typename Tile::Real>& p, Tile& tile,
                            State (&states)[kSlices]) {
   if constexpr (Tile::kAccess == FO_SCALED) tile.hide_masked(p);
   FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].absorb(TileBatch<Tile, kSlices>{tile, s});
 }
 
 template <class Tile, class Map, int kSlices>
-FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& cursor, int first,
+FO_DEVICE void map_tile(const SliceParams<typename Tile::Real>& p, const Cursor& cursor, int first,
                         const Tile& tile, const Map (&maps)[kSlices]) {
   tile.write(p, cursor, first, [&](int k, int v) {
     return maps[v % kSlices]([&](int input) { return tile.get(input, k, v); });
@@ -28,7 +28,7 @@ FO_DEVICE void map_tile(const Params<typename Tile::Real>& p, const Cursor& curs
 // One pass, and a result for each slice.
 template <class Op, Walk kWalk, class Tile>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, 0))
-void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
+void reduce_kernel(FO_PARAMS(SliceParams<typename Tile::Real>) p) {
   using State = typename Op::template State<typename Tile::Real>;
   const Seat seat = find_seat<kWalk>(p);
   State states[kSlicesOf<kWalk, Tile>];
@@ -63,68 +63,41 @@ void reduce_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
   leave_team(p);
 }
 
-// Two passes, and a result for each element. The second runs backwards: its first tile is still in
-// registers, and the tiles that shared memory could not hold are the likeliest to be in L2.
+// Two passes, and a result for each element.
 template <class Op, Walk kWalk, class Tile>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, Op::kInputs))
-void normalise_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
+void normalise_kernel(FO_PARAMS(SliceParams<typename Tile::Real>) p) {
   using State = typename Op::template State<typename Tile::Real>;
-  using Cache = TileCache<Op, Tile>;
   constexpr int kSlices = kSlicesOf<kWalk, Tile>;
-  constexpr int kDepth = Tile::kDepth;
   const Seat seat = find_seat<kWalk>(p);
   const Cursor unit = find_unit<kWalk, Tile::kWidth>(p, seat.unit);
   wait_for_earlier_kernels();
   Op::prefetch_slices(p, unit);
   const typename EdgesFor<Op, kWalk, Tile>::Type edges(p, unit, seat.rank);
   const Cursor cursor = find_packs<kWalk, Tile::kWidth>(p, unit, seat.rank, edges.head);
-  const int last = unsigned(max(cursor.packs - 1, 0)) / kDepth;
-  const int cached = min(p.cached_tiles, last);
-  const Cache cache(p);
+  const TwoPasses<TileCache<Op, Tile>, Tile::kDepth> passes(p, cursor);
+  const auto load = [&](int first, Tile& tile) { tile.load(p, cursor, first); };
 
   State states[kSlices];
   FO_UNROLL for (State& state : states) state = State::empty();
-  if constexpr (Cache::kFetches) cache.start_fetch(p, cursor, cached);
   Tile tile;
-  FO_NO_UNROLL for (int index = p.resumes ? last : Cache::kFetches ? cached : 0;; ++index) {
-    tile.load(p, cursor, index * kDepth);
-    absorb_tile(p, tile, states);
-    if (index == last) break;
-    if (!Cache::kFetches && index < cached) cache.save(index, tile);
-  }
-  if constexpr (Cache::kFetches) {
-    tile.forget_widened();
-    wait_for_own_copies();
-    FO_NO_UNROLL for (int index = 0; index < cached; ++index) {
-      Tile fetched;
-      cache.restore(index, fetched);
-      fetched.refresh(p, cursor, index * kDepth);
-      absorb_tile(p, fetched, states);
-    }
-  }
+  passes.template sum<false>(p, cursor, p.resumes, tile, load,
+                             [&](int, Tile& each) { absorb_tile(p, each, states); });
   edges.add_to(p, states[0]);
   if (!join_team(p, seat, states)) return;
 
   typename Op::template Map<typename Tile::Real> maps[kSlices];
   Op::make_maps(p, unit, states, maps);
   edges.write(p, unit, seat.rank, maps[0]);
-  FO_NO_UNROLL for (int index = last;;) {
-    map_tile(p, cursor, index * kDepth, tile, maps);
-    if (--index < 0) break;
-    if (index < cached) {
-      cache.restore(index, tile);
-      tile.refresh(p, cursor, index * kDepth);
-    } else {
-      tile.load(p, cursor, index * kDepth);
-    }
-  }
+  passes.map(p, cursor, tile, load,
+             [&](int first, const Tile& each) { map_tile(p, cursor, first, each, maps); });
   leave_team(p);
 }
 
 // The second pass alone, from saved stats. Its threads share nothing.
 template <class Op, Walk kWalk, class Tile>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Tile::kAccess, 0))
-void map_kernel(FO_PARAMS(Params<typename Tile::Real>) p) {
+void map_kernel(FO_PARAMS(SliceParams<typename Tile::Real>) p) {
   constexpr int kSlices = kSlicesOf<kWalk, Tile>;
   const Seat seat = find_seat<kWalk>(p);
   const Cursor unit = find_unit<kWalk, Tile::kWidth>(p, seat.unit);

@@ -6,9 +6,16 @@
 
 namespace fo {
 
+// For tiles that are read again instead.
+struct NoCache {
+  static constexpr bool kHolds = false, kFetches = false;
+
+  template <class P>
+  FO_DEVICE explicit NoCache(const P&) {}
+};
+
 template <class Op, class Tile>
 class TileCache {
-  using Real = typename Tile::Real;
   using Word = Array<uint32_t, FO_VECTOR_BYTES / 4>;
   static constexpr int kWords = sizeof(Tile::items) / sizeof(Word);
 
@@ -19,14 +26,17 @@ class TileCache {
   }
 
  public:
+  static constexpr bool kHolds = true;
   // Tiles that need no arithmetic on their way in are all fetched at once, past the registers.
-  static constexpr bool kFetches = Tile::kAccess <= FO_SCALED;
+  static constexpr bool kFetches = FO_MOVES_VECTORS(Tile::kAccess);
 
-  FO_DEVICE explicit TileCache(const Params<Real>& p)
+  template <class P>
+  FO_DEVICE explicit TileCache(const P& p)
       : own_(shared_memory() + p.scratch_bytes + threadIdx.x * sizeof(Word)) {}
 
   // The first `count` tiles, which must be whole.
-  FO_DEVICE void start_fetch(const Params<Real>& p, const Cursor& cursor, int count) const {
+  template <class P>
+  FO_DEVICE void start_fetch(const P& p, const Cursor& cursor, int count) const {
     FO_NO_UNROLL for (int tile = 0; tile < count; ++tile) {
       FO_UNROLL for (int word = 0; word < kWords; ++word) {
         const int pack = tile * Tile::kDepth + word % Tile::kDepth;

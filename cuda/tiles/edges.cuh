@@ -11,13 +11,13 @@ struct NoEdges {
   static constexpr int head = 0;
 
   template <class Real>
-  FO_DEVICE NoEdges(const Params<Real>&, const Cursor&, int) {}
+  FO_DEVICE NoEdges(const SliceParams<Real>&, const Cursor&, int) {}
 
   template <class Real, class State>
-  FO_DEVICE void add_to(const Params<Real>&, State&) const {}
+  FO_DEVICE void add_to(const SliceParams<Real>&, State&) const {}
 
   template <class Real, class Map>
-  FO_DEVICE void write(const Params<Real>&, const Cursor&, int, const Map&) const {}
+  FO_DEVICE void write(const SliceParams<Real>&, const Cursor&, int, const Map&) const {}
 };
 
 template <class Op, class T>
@@ -27,15 +27,16 @@ struct RowEdges {
   T items[Op::kInputs][2];
 
   // Calls visit(edge, offset in bytes) for the head's and the tail's element, if the lane has them.
-  template <class Visit>
-  FO_DEVICE void for_each(const Params<float>& p, const Cursor& row, int lane, Visit visit) const {
+  template <class P, class Visit>
+  FO_DEVICE void for_each(const P& p, const Cursor& row, int lane, Visit visit) const {
     const int64_t length = p.dims[kAxis].size;
     const int tail = int(length - head) & (kWidth - 1);
     if (row.width > 0 && lane < head) visit(0, lane * int64_t(sizeof(T)));
     if (row.width > 0 && lane < tail) visit(1, (length - tail + lane) * int64_t(sizeof(T)));
   }
 
-  FO_DEVICE RowEdges(const Params<float>& p, const Cursor& row, int lane) {
+  template <class P>
+  FO_DEVICE RowEdges(const P& p, const Cursor& row, int lane) {
     FO_UNROLL for (auto& pair : items) pair[0] = pair[1] = filler<T, Op::kFiller>();
     if (p.peel == 0) return;
     head = int(-(reinterpret_cast<uintptr_t>(row.at[FO_INPUT]) / sizeof(T))) & (p.peel - 1);
@@ -47,12 +48,12 @@ struct RowEdges {
     });
   }
 
-  FO_DEVICE float get(const Params<float>& p, int input, int edge) const {
+  FO_DEVICE float get(const SliceParams<float>& p, int input, int edge) const {
     return rounded_product(widen(items[input][edge]), p.scale);
   }
 
   template <class State>
-  FO_DEVICE void add_to(const Params<float>& p, State& state) const {
+  FO_DEVICE void add_to(const SliceParams<float>& p, State& state) const {
     if (p.peel == 0) return;
     PlainBatch<Op::kInputs, 2> batch;
     FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) {
@@ -62,7 +63,8 @@ struct RowEdges {
   }
 
   template <class Map>
-  FO_DEVICE void write(const Params<float>& p, const Cursor& row, int lane, const Map& map) const {
+  FO_DEVICE void write(const SliceParams<float>& p, const Cursor& row, int lane,
+                       const Map& map) const {
     if (p.peel == 0) return;
     for_each(p, row, lane, [&](int edge, int64_t offset) {
       const float result =

@@ -25,7 +25,7 @@ struct GeneralTile {
     FO_UNROLL for (int i = 0; i < kSize; ++i) visit(i / kWidth, i % kWidth);
   }
 
-  FO_DEVICE void read(const Params<Real>& p, const Cursor& cursor, int operand, int first,
+  FO_DEVICE void read(const SliceParams<Real>& p, const Cursor& cursor, int operand, int first,
                       Values& values) const {
     const char* from = pack_address(p, cursor, operand, first);
     // A whole tile of fp32 is worth a second copy of the code, with no test for each element.
@@ -46,7 +46,7 @@ struct GeneralTile {
     }
   }
 
-  FO_DEVICE void find_kept(const Params<Real>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void find_kept(const SliceParams<Real>& p, const Cursor& cursor, int first) {
     kept = present;
     if (p.operand[FO_MASK].data) {
       kept = read_mask<kDepth, kWidth>(p.operand[FO_MASK], pack_address(p, cursor, FO_MASK, first),
@@ -54,7 +54,7 @@ struct GeneralTile {
     }
   }
 
-  FO_DEVICE void apply_scale_and_bias(const Params<Real>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void apply_scale_and_bias(const SliceParams<Real>& p, const Cursor& cursor, int first) {
     Values& z = items[0];
     Values other;
     if (p.operand[FO_SCALE].data) {
@@ -73,7 +73,7 @@ struct GeneralTile {
     }
   }
 
-  FO_DEVICE void load(const Params<Real>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void load(const SliceParams<Real>& p, const Cursor& cursor, int first) {
     find_present(cursor, first);
     FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
       read(p, cursor, operand_of(input), first, items[input]);
@@ -88,7 +88,7 @@ struct GeneralTile {
     });
   }
 
-  FO_DEVICE void refresh(const Params<Real>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void refresh(const SliceParams<Real>& p, const Cursor& cursor, int first) {
     find_present(cursor, first);
     find_kept(p, cursor, first);
   }
@@ -100,7 +100,7 @@ struct GeneralTile {
   FO_DEVICE Real scaled(Real x) const { return x; }
 
   template <class ResultAt>
-  FO_DEVICE void write(const Params<Real>& p, const Cursor& cursor, int first,
+  FO_DEVICE void write(const SliceParams<Real>& p, const Cursor& cursor, int first,
                        ResultAt result_at) const {
     Values results;
     for_each([&](int k, int v) { results[k][v] = result_at(k, v); });

@@ -16,18 +16,19 @@ struct ScalarTile {
 
   T items[Op::kInputs][kDepth][kWidth];
 
-  // Calls visit(k, v, address) for the elements that exist. Whole packs woven by warp, the usual
-  // case on a long line, get constant offsets: that spares each access its address arithmetic.
+  // Calls visit(k, v, address) for the elements that exist. Whole packs spaced a warp apart, the
+  // usual case on a long line, get constant offsets: that spares each access its address
+  // arithmetic.
   template <class Visit>
-  static FO_DEVICE void for_each(const Params<float>& p, const Cursor& cursor, int operand,
+  static FO_DEVICE void for_each(const SliceParams<float>& p, const Cursor& cursor, int operand,
                                  int first, Visit visit) {
-    constexpr int64_t kWovenStep = FO_WARP * sizeof(T);
+    constexpr int64_t kWarpStep = FO_WARP * sizeof(T);
     const Operand& steps = p.operand[operand];
     char* pack = pack_address(p, cursor, operand, first);
-    if (kWidth == 1 || (cursor.width == kWidth && steps.element_step == kWovenStep)) {
+    if (kWidth == 1 || (cursor.width == kWidth && steps.element_step == kWarpStep)) {
       FO_UNROLL for (int k = 0; k < kDepth; ++k, pack = settled(pack + steps.pack_step)) {
         FO_UNROLL for (int v = 0; v < kWidth; ++v) {
-          if (k < cursor.packs - first) visit(k, v, pack + v * kWovenStep);
+          if (k < cursor.packs - first) visit(k, v, pack + v * kWarpStep);
         }
       }
     } else {
@@ -42,7 +43,7 @@ struct ScalarTile {
     }
   }
 
-  FO_DEVICE void load(const Params<float>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void load(const SliceParams<float>& p, const Cursor& cursor, int first) {
     FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
       FO_UNROLL for (int i = 0; i < kDepth * kWidth; ++i) {
         items[input][i / kWidth][i % kWidth] = filler<T, Op::kFiller>();
@@ -52,7 +53,7 @@ struct ScalarTile {
     }
   }
 
-  FO_DEVICE void refresh(const Params<float>&, const Cursor&, int) {}
+  FO_DEVICE void refresh(const SliceParams<float>&, const Cursor&, int) {}
 
   FO_DEVICE float get(int input, int k, int v) const { return widen(items[input][k][v]); }
 
@@ -67,7 +68,7 @@ struct ScalarTile {
   FO_DEVICE float scaled(float x) const { return x; }
 
   template <class ResultAt>
-  FO_DEVICE void write(const Params<float>& p, const Cursor& cursor, int first,
+  FO_DEVICE void write(const SliceParams<float>& p, const Cursor& cursor, int first,
                        ResultAt result_at) const {
     for_each(p, cursor, FO_OUTPUT, first,
              [&](int k, int v, char* to) { store(to, round_to<T>(result_at(k, v))); });

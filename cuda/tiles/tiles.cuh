@@ -1,6 +1,6 @@
 // A tile is what a thread moves at once: kDepth packs of kWidth elements, of each input.
 //
-// Each kind (tile_*.cuh) has load(p, cursor, first_pack), get(input, k, v), and write(p, cursor,
+// Each kind has load(p, cursor, first_pack), get(input, k, v), and write(p, cursor,
 // first_pack, f), which stores f(k, v) for the elements that exist. `items` is all that must
 // survive between two passes: refresh(p, cursor, first_pack) completes a tile from it.
 // Elements are compared a Word at a time, which for 16 bits is two: word(k, i) is input 0's, as it
@@ -12,15 +12,15 @@
 
 namespace fo {
 
-FO_DEVICE constexpr int operand_of(int input) { return input == 0 ? FO_INPUT : FO_UPSTREAM; }
+FO_DEVICE constexpr int operand_of(int input) { return input == 0 ? FO_INPUT : FO_SECOND_INPUT; }
 
-template <class Real>
-FO_DEVICE char* pack_address(const Params<Real>& p, const Cursor& cursor, int operand, int pack) {
+template <class P>
+FO_DEVICE char* pack_address(const P& p, const Cursor& cursor, int operand, int pack) {
   return cursor.at[operand] + unsigned(pack) * p.operand[operand].pack_step;
 }
 
 template <class Op, class Real>
-FO_DEVICE Real unfolded_factor(const Params<Real>& p) {
+FO_DEVICE Real unfolded_factor(const SliceParams<Real>& p) {
   return Op::kFoldsFactor ? 1 : p.factor;
 }
 

@@ -16,7 +16,8 @@ struct VectorTile {
 
   Packed items[Op::kInputs][kDepth];
 
-  FO_DEVICE void load(const Params<float>& p, const Cursor& cursor, int first) {
+  template <class P>
+  FO_DEVICE void load(const P& p, const Cursor& cursor, int first) {
     FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
       const char* from = pack_address(p, cursor, operand_of(input), first);
       FO_UNROLL for (int k = 0; k < kDepth; ++k, from += p.operand[operand_of(input)].pack_step) {
@@ -26,7 +27,8 @@ struct VectorTile {
     }
   }
 
-  FO_DEVICE void refresh(const Params<float>&, const Cursor&, int) {}
+  template <class P>
+  FO_DEVICE void refresh(const P&, const Cursor&, int) {}
 
   FO_DEVICE float get(int input, int k, int v) const { return items[input][k][v]; }
 
@@ -44,18 +46,16 @@ struct VectorTile {
     }
   }
 
-  template <class PackAt>
-  static FO_DEVICE void write_packs(const Params<float>& p, const Cursor& cursor, int first,
-                                    PackAt pack_at) {
+  template <class P, class PackAt>
+  static FO_DEVICE void write_packs(const P& p, const Cursor& cursor, int first, PackAt pack_at) {
     char* to = pack_address(p, cursor, FO_OUTPUT, first);
     FO_UNROLL for (int k = 0; k < kDepth; ++k, to += p.operand[FO_OUTPUT].pack_step) {
       if (k < cursor.packs - first) store(to, pack_at(k));
     }
   }
 
-  template <class ResultAt>
-  FO_DEVICE void write(const Params<float>& p, const Cursor& cursor, int first,
-                       ResultAt result_at) const {
+  template <class P, class ResultAt>
+  FO_DEVICE void write(const P& p, const Cursor& cursor, int first, ResultAt result_at) const {
     write_packs(p, cursor, first,
                 [&](int k) { return Packed::rounding([&](int v) { return result_at(k, v); }); });
   }
@@ -84,7 +84,7 @@ struct ScaledTile : VectorTile<Op, T> {
     return same_bits<Packed>(words);
   }
 
-  FO_DEVICE void refresh(const Params<float>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void refresh(const SliceParams<float>& p, const Cursor& cursor, int first) {
     scale = p.scale;
     if (!p.operand[FO_MASK].data) return;
     const char* from = pack_address(p, cursor, FO_MASK, first);
@@ -98,7 +98,7 @@ struct ScaledTile : VectorTile<Op, T> {
   }
 
   // Only a sum needs this. What is written is masked on its way out.
-  FO_DEVICE void hide_masked(const Params<float>& p) {
+  FO_DEVICE void hide_masked(const SliceParams<float>& p) {
     if (!p.operand[FO_MASK].data) return;
     FO_UNROLL for (auto& packs : this->items) {
       FO_UNROLL for (int k = 0; k < Base::kDepth; ++k) {
@@ -107,7 +107,7 @@ struct ScaledTile : VectorTile<Op, T> {
     }
   }
 
-  FO_DEVICE void load(const Params<float>& p, const Cursor& cursor, int first) {
+  FO_DEVICE void load(const SliceParams<float>& p, const Cursor& cursor, int first) {
     Base::load(p, cursor, first);
     refresh(p, cursor, first);
   }
@@ -117,7 +117,7 @@ struct ScaledTile : VectorTile<Op, T> {
   FO_DEVICE float get(int input, int k, int v) const { return scaled(Base::get(input, k, v)); }
 
   template <class ResultAt>
-  FO_DEVICE void write(const Params<float>& p, const Cursor& cursor, int first,
+  FO_DEVICE void write(const SliceParams<float>& p, const Cursor& cursor, int first,
                        ResultAt result_at) const {
     const Packed dropped = Packed::repeating(round_to<T>(Op::kMaskedResult));
     Base::write_packs(p, cursor, first, [&](int k) {

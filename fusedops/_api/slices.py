@@ -90,7 +90,7 @@ def softmax(
     result: Array | None = None
     plain = scale is None and bias is None and mask is None and dtype is None and out is None
     if plain and axis is _REQUIRED and is_eager_torch():
-        result = _C.try_softmax(input, dim, False)
+        result = _C.try_softmax(input, dim)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
             return fx.record(tracer, softmax, locals())  # type: ignore[no-any-return]
@@ -116,7 +116,7 @@ def log_softmax(
     result: Array | None = None
     plain = scale is None and bias is None and mask is None and dtype is None and out is None
     if plain and axis is _REQUIRED and is_eager_torch():
-        result = _C.try_softmax(input, dim, True)
+        result = _C.try_log_softmax(input, dim)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
             return fx.record(tracer, log_softmax, locals())  # type: ignore[no-any-return]

@@ -52,7 +52,7 @@ def over_slices(
             is_wide |= exceeds_fp32(bias_number)
             bias = call.number("bias", bias_number, "float64" if is_wide else "float32")
         scores = input.capsule, capsule(scale), number, capsule(bias), capsule(mask)
-        getattr(_C, operator.binding)(
+        getattr(_C, operator.name)(
             call.allocator, call.stream, *scores, dims, *operator.binding_options, result.capsule
         )
     return result.array

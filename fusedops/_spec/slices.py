@@ -16,16 +16,15 @@ from .dialect import Dialect
 
 
 class SliceOperator(NamedTuple):
-    name: str
+    name: str  # also of its binding in _C
     reduces: bool  # to one value a slice, over any dims; else to one an entry, along one dim
     takes_any_number: bool  # complex tensors, and integer ones with no dtype=
-    binding: str  # in _C
-    binding_options: tuple[Any, ...] = ()  # what that takes between the dims and the result
+    binding_options: tuple[Any, ...] = ()  # what it takes between the dims and the result
 
 
-LOGSUMEXP = SliceOperator("logsumexp", True, True, "logsumexp", (None,))
-SOFTMAX = SliceOperator("softmax", False, False, "softmax", (False,))
-LOG_SOFTMAX = SliceOperator("log_softmax", False, False, "softmax", (True,))
+LOGSUMEXP = SliceOperator("logsumexp", True, True, (None,))
+SOFTMAX = SliceOperator("softmax", False, False)
+LOG_SOFTMAX = SliceOperator("log_softmax", False, False)
 
 
 class Scores(NamedTuple):

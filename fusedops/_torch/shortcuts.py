@@ -1,5 +1,6 @@
 """Autograd for the calls that the shortcuts in csrc/python take, with the least Python possible."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,24 +39,39 @@ class FusedLogsumexp(torch.autograd.Function):
         return result, None, None
 
 
+def _from_result(ctx: Any, upstream: Tensor, shortcut: Callable[..., Any], log: bool) -> Any:
+    (output,) = ctx.saved_tensors
+    result = None if is_dynamo_compiling() else shortcut(output, upstream, ctx.dim)
+    if result is None:
+        dims, factor = [ctx.dim % output.ndim], Factor(None, 1.0, output.dtype)
+        result = softmax.gradient(softmax.Backward(output, None, dims, log, upstream, factor))
+    return result
+
+
 class FusedSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, dim: int, log: bool) -> Any:
-        output = _C.try_softmax(input, dim, log)
+    def forward(ctx: Any, input: Tensor, dim: int) -> Any:
+        output = _C.try_softmax(input, dim)
         ctx.save_for_backward(output)
-        ctx.options = dim, log
+        ctx.dim = dim
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (output,), (dim, log) = ctx.saved_tensors, ctx.options
-        result = (
-            None if is_dynamo_compiling() else _C.try_softmax_backward(output, upstream, dim, log)
-        )
-        if result is None:
-            dims, factor = [dim % output.ndim], Factor(None, 1.0, output.dtype)
-            result = softmax.gradient(softmax.Backward(output, None, dims, log, upstream, factor))
-        return result, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _from_result(ctx, upstream, _C.try_softmax_backward, False), None
+
+
+class FusedLogSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dim: int) -> Any:
+        output = _C.try_log_softmax(input, dim)
+        ctx.save_for_backward(output)
+        ctx.dim = dim
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _from_result(ctx, upstream, _C.try_log_softmax_backward, True), None
 
 
 class FusedCrossEntropy(torch.autograd.Function):
@@ -80,4 +96,9 @@ class FusedCrossEntropy(torch.autograd.Function):
 
 
 # The shortcuts have ruled out torch.func.
-APPLIES = tuple(map(private.bare_apply, (FusedLogsumexp, FusedSoftmax, FusedCrossEntropy)))
+APPLIES = {
+    "logsumexp": private.bare_apply(FusedLogsumexp),
+    "softmax": private.bare_apply(FusedSoftmax),
+    "log_softmax": private.bare_apply(FusedLogSoftmax),
+    "cross_entropy": private.bare_apply(FusedCrossEntropy),
+}

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import fusedops
-from fusedops import _plans
+from fusedops import _C, _plans
 
 KIB = 1024
-LAUNCH_SHAPE_ERROR = 3  # in csrc/core/error.h
 
 
 class Limits(ctypes.Structure):
@@ -39,7 +38,7 @@ def planning_for(limits, accepts=lambda plan: True):
 
     @ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.POINTER(ctypes.c_int))
     def run_slices(job, plan, launch, error_kind):
-        error_kind[0] = LAUNCH_SHAPE_ERROR
+        error_kind[0] = _C.ERROR_LAUNCH_SHAPE
         return accepts(_plans.last())
 
     entries = get_limits, run_slices, None, run_slices  # the last takes the operators on logits

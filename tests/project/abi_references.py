@@ -4,14 +4,15 @@ It needs nothing but Python, so it makes DLPack's capsules itself.
 """
 
 import ctypes
+import functools
 import gc
 import math
 import sys
 from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_void_p
+from types import SimpleNamespace as Record
 
 sys.path.insert(0, sys.argv[1])
 from fusedops import _C
-from fusedops._spec import tokens as _token_options
 
 CALLS = 200
 INT, FLOAT = 0, 2  # DLPack's codes
@@ -44,26 +45,49 @@ def zeros(*shape, code=FLOAT, bits=32):
 x, like_x, row, other_row = zeros(2, 3), zeros(2, 3), zeros(2), zeros(2)
 target, halves = zeros(2, code=INT), zeros(2, bits=16)
 host, scores, parts = (None, None), (x, None, 1.0, None, None, [1]), (-1, math.e, (x,), (row,))
-loss = (None, None, 1.0, 0.0, _token_options.EACH_LOSS, -100, 0.0, 0.0, _token_options.FORWARD)
+tokens = Record(indices=target, scale=None, scale_number=1.0, form=_C.EACH_LOSS, ignore_index=-100)
+tokens.softcap = tokens.smoothing = tokens.z_loss = 0.0
+loss = (tokens, Record(first=0, classes=3, weight=None))
+state = zeros(_C.PARTIAL_FIELDS + 1, 2)
+states = zeros(1, _C.PARTIAL_FIELDS + 1, 2)
+
+
+def results(picked=None, stats=None):
+    return Record(picked=picked, lse=None, entropy=None, stats=stats, divisor=None)
+
+
 # No type is a tensor's, nothing intercepts, and forward mode is off: see csrc/python/pytorch.c.
-hooks = (bytes, bytes, (), {"level": -1}, *[len] * 12, "level", "", "")
+hooks = {"tensor_type": bytes, "parameter_type": bytes, "interceptors": ()}
+hooks |= {"forward_ad_globals": {"level": -1}, "forward_level_name": "level"}
+hooks |= dict.fromkeys(["is_grad_enabled", "is_autocast_enabled", "has_storage", "is_neg"], len)
+hooks |= dict.fromkeys(["current_device", "empty_cpu", "empty_cuda", "workspace"], len)
+hooks |= dict.fromkeys(["float16", "bfloat16", "float32", "float64", "apply_cross_entropy"], len)
+_C.bind_torch = functools.partial(_C.bind_torch, **hooks)
 
 CASES = [  # an entry, its arguments and its result
     ("logsumexp", (*host, *scores, None, row), None),
     ("logsumexp_backward", (*host, *scores, None, row, None, 1.0, like_x), None),
-    ("softmax", (*host, *scores, False, like_x), None),
-    ("softmax_backward", (*host, x, None, [1], True, x, None, 1.0, like_x), None),
+    ("softmax", (*host, *scores, like_x), None),
+    ("softmax_backward", (*host, x, None, [1], x, None, 1.0, like_x), None),
+    ("log_softmax", (*host, *scores, like_x), None),
+    ("log_softmax_backward", (*host, x, None, [1], x, None, 1.0, like_x), None),
     ("merge_attention", (*host, *parts, like_x, other_row), None),
     ("merge_attention_backward", (*host, *parts, x, row, (like_x,), (other_row,)), None),
-    ("tokens", (*host, x, 1, target, *loss, 0, 3, row, *[None] * 6), None),
+    ("tokens_forward", (*host, x, 1, *loss, results(row)), None),
+    ("tokens_partial", (*host, x, 1, *loss, results(stats=state)), None),
+    ("tokens_finish", (*host, states, 0, *loss, results(row)), None),
+    ("tokens_backward", (*host, x, 1, *loss, results(row, zeros(2, 2)), like_x, None), None),
+    ("tokens_fused", (*host, x, 1, *loss, results(stats=state), like_x), None),
     ("check_indices", (target, 3, None), None),
-    ("bind_torch", (hooks,), None),
+    ("bind_torch", (), None),
     ("is_direct", (), True),
     ("is_direct", (x,), False),
     ("try_logsumexp", (x, 0, False), None),
     ("try_logsumexp_backward", (x, x, 0), None),
-    ("try_softmax", (x, 0, False), None),
-    ("try_softmax_backward", (x, x, 0, False), None),
+    ("try_softmax", (x, 0), None),
+    ("try_softmax_backward", (x, x, 0), None),
+    ("try_log_softmax", (x, 0), None),
+    ("try_log_softmax_backward", (x, x, 0), None),
     ("try_merge_attention", (x, [x], 0, 2.0), None),
     ("try_merge_attention", ([x], [x], 0, 2.0), None),
     ("try_cross_entropy", (x, target, -100, 0, False), None),
@@ -75,8 +99,8 @@ CASES = [  # an entry, its arguments and its result
     ("instruction_sets", (), _C.instruction_sets()),
     ("last_plan", (), _C.last_plan()),
 ]
-NEED_A_GPU = {"product", "rescale"}  # they return as `tokens` does
-WATCHED = {"None": None, "True": True, "False": False, "an array": x}
+NEED_A_GPU = {"product", "rescale"}  # they return as the others do
+WATCHED = {"None": None, "True": True, "False": False, "an array": x, "a field": target}
 
 
 def gains(entry, arguments):

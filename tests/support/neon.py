@@ -11,13 +11,14 @@ from unittest import mock
 
 import torch
 
-from build_support.compiling import Unit, compile_all
+from build_support.compiling import compile_all
+from build_support.host_code import c_units
 from fusedops import _C, _plans
 
 ROOT = Path(__file__).resolve().parents[2]
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-OPERATORS = ["logsumexp", "softmax", "merge_attention"]
-OPERATORS += [*[f"{name}_backward" for name in OPERATORS], "tokens"]
+OPERATORS = [name for name in vars(_C) if hasattr(_C, f"try_{name}")]
+OPERATORS += ["merge_attention_backward"]
 OPERATORS += [name for name in vars(_C) if name.startswith(("tokens_", "linear"))]
 MERGE = 1
 
@@ -48,7 +49,7 @@ def build():
     ]
     with (folder / "lock").open("w") as lock:  # test processes may get here together
         fcntl.flock(lock, fcntl.LOCK_EX)
-        objects = compile_all([Unit(source, flags) for source in sources], folder)
+        objects = compile_all(c_units(sources, flags, "aarch64"), folder)
         # Beside the old one, which another process may be running.
         subprocess.run(
             [COMPILER, "-static", *objects, "-lm", "-o", folder / "new"],

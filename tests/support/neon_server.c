@@ -6,7 +6,6 @@
 #include <sys/mman.h>
 
 #include "core/backend.h"
-#include "cpu/backend.h"
 
 enum { SLICES, MERGE, TOKENS, COPY, COLUMN_SUMS, GAIN, MOST_REGIONS = 4096, PAGE = 4096 };
 
@@ -24,7 +23,7 @@ static void map_pages(uintptr_t start, size_t bytes) {
 }
 
 int main(void) {
-  printf("%s %zu %zu %zu %zu %zu %zu %zu\n", fo_cpu_instruction_set(0), sizeof(fo_job),
+  printf("%s %zu %zu %zu %zu %zu %zu %zu\n", fo_cpu_instruction_set(0), sizeof(fo_slice_job),
          sizeof(fo_merge_job), sizeof(fo_token_job), sizeof(fo_copy_job), sizeof(fo_column_sum_job),
          sizeof(fo_gain_job), offsetof(fo_merge_job, words));
   for (;;) {

@@ -1,6 +1,7 @@
 // AVX2 with FMA and F16C: see types.h.
 #include <immintrin.h>
 
+#define FO_ISA avx2
 #define FO_VECTOR_SIZE 32
 #include "cpu/isa/types.h"
 

@@ -1,6 +1,7 @@
 // AVX-512 F and DQ: see types.h.
 #include <immintrin.h>
 
+#define FO_ISA avx512
 #define FO_VECTOR_SIZE 64
 #include "cpu/isa/types.h"
 

@@ -1,6 +1,7 @@
 // AArch64's NEON: see types.h.
 #include <arm_neon.h>
 
+#define FO_ISA neon
 #define FO_VECTOR_SIZE 16
 #include "cpu/isa/types.h"
 // After the types.

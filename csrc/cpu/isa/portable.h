@@ -1,6 +1,7 @@
 // Whatever the compiler makes of C's vector operators: see types.h.
 #include "core/convert.h"
 
+#define FO_ISA portable
 #define FO_VECTOR_SIZE 16
 #include "cpu/isa/types.h"
 // After the types.

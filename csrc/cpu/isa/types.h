@@ -1,7 +1,8 @@
-// The types that the kernels are written in, from FO_REAL_BYTES and FO_VECTOR_SIZE.
+// The types that the kernels are written in. The build compiles each file of cpu/ops once for each
+// instruction set and width, which it names in FO_ISA_HEADER and FO_REAL_BYTES.
 //
-// An instruction set's header sets the second, includes this, and defines what C's vector
-// operators lack:
+// That header sets FO_ISA and FO_VECTOR_SIZE, includes this, and defines what C's vector operators
+// lack:
 //   fused(a, b, c)              a * b + c
 //   larger(x, other)            `other` where x is NaN
 //   smaller(x, other)           x where x is NaN
@@ -31,6 +32,13 @@ typedef uint32_t real_bits;
 // UBSan checks these.
 #define ASSUME(fact) ((fact) ? (void)0 : __builtin_unreachable())
 #define INLINE static inline __attribute__((always_inline))
+// One copy serves all of a file's callers, if it has any.
+#define OUTLINE static __attribute__((unused))
+
+// What cpu/backend.c knows this build of an operator by, such as fo_softmax_avx2_fp32.
+#define KERNEL(name) JOIN(JOIN(JOIN(fo, name), FO_ISA), BY_WIDTH(fp32, fp64))
+#define JOIN(a, b) JOIN_EXPANDED(a, b)
+#define JOIN_EXPANDED(a, b) a##_##b
 
 enum { LANES = FO_VECTOR_SIZE / FO_REAL_BYTES };
 

@@ -1,4 +1,17 @@
 // exp, log and tanh of each lane, within 2 ulp, inlined: a library's take over twice as long.
+// Also the maximum and the sum of a few vectors.
+#ifndef FUSEDOPS_CPU_VECTOR_FUNCTIONS_H
+#define FUSEDOPS_CPU_VECTOR_FUNCTIONS_H
+
+#include FO_ISA_HEADER
+
+// After the instruction set's own headers, whose names it would change.
+#include <tgmath.h>
+
+// GCC can't always see that the loops that write and read a strip's vectors have one bound.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 
 #define FRACTION_BITS BY_WIDTH(23, 52)
 #define EXPONENT_BIAS BY_WIDTH(127, 1023)
@@ -99,3 +112,24 @@ INLINE vec hyperbolic_tangent(vec x) {
   const vec less_one = fused(excess, power, power - 1);
   return (vec)((bits)magnitude(less_one / (2 + less_one)) | ((bits)x ^ (bits)size));
 }
+
+// A strip is the vectors that a kernel takes at once.
+enum { STRIP = 16 };
+
+INLINE vec largest_of(const vec* values, int count, vec floor) {
+  for (int k = 0; k < count; ++k) floor = larger(values[k], floor);
+  return clamped(floor);
+}
+
+// A whole strip pairwise, and a shorter one in fours, for less error than one after another.
+INLINE vec sum_of(const vec* values, int count) {
+#define FOUR_FROM(k) ((values[k] + values[(k) + 1]) + (values[(k) + 2] + values[(k) + 3]))
+  if (count == STRIP) return (FOUR_FROM(0) + FOUR_FROM(4)) + (FOUR_FROM(8) + FOUR_FROM(12));
+  vec sum = SPLAT(0);
+  int k = 0;
+  for (; k + 4 <= count; k += 4) sum += FOUR_FROM(k);
+  for (; k < count; ++k) sum += values[k];
+  return sum;
+}
+
+#endif

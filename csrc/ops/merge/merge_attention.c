@@ -6,6 +6,7 @@
 #include "core/overlap.h"
 #include "ops/checks.h"
 #include "ops/merge/table.h"
+#include "plan/merge.h"
 
 // Keeps every index into the table within an int.
 enum { MOST_TABLE_WORDS = 1 << 30, MOST_PARTS = 1 << 30 };
@@ -136,13 +137,14 @@ static bool plan_and_run(const fo_merge_job* job, const fo_backend* backend, int
   return ran;
 }
 
-static bool run(const fo_merge_roles* roles, double base, fo_host* host, fo_error* error) {
+static bool run(const fo_merge_operator* op, const fo_merge_roles* roles, double base,
+                fo_host* host, fo_error* error) {
   const fo_device device = roles->states[0]->values->device;
   const fo_backend* backend = fo_find_backend(host, device, error);
-  fo_merge_job job = {.backward = roles->count == 3};
+  fo_merge_job job = {.op = *op};
   if (!backend || !check_roles(roles, base, &job, error)) return false;
-  if (job.backward ? !check_gradients(roles->states[2], &job, error)
-                   : !check_result(roles->states[0], roles->states[1], &job, error)) {
+  if (op->is_gradient ? !check_gradients(roles->states[2], &job, error)
+                      : !check_result(roles->states[0], roles->states[1], &job, error)) {
     return false;
   }
   int64_t* table = malloc((size_t)fo_most_table_words(roles) * sizeof *table);
@@ -155,12 +157,13 @@ static bool run(const fo_merge_roles* roles, double base, fo_host* host, fo_erro
 
 bool fo_merge_attention(const fo_attention_states* parts, double base,
                         const fo_attention_states* result, fo_host* host, fo_error* error) {
-  return run(&(fo_merge_roles){2, {parts, result}}, base, host, error);
+  return run(&fo_merge_attention_op, &(fo_merge_roles){2, {parts, result}}, base, host, error);
 }
 
 bool fo_merge_attention_backward(const fo_attention_states* parts, double base,
                                  const fo_attention_states* upstream,
                                  const fo_attention_states* gradients, fo_host* host,
                                  fo_error* error) {
-  return run(&(fo_merge_roles){3, {parts, upstream, gradients}}, base, host, error);
+  return run(&fo_merge_attention_backward_op, &(fo_merge_roles){3, {parts, upstream, gradients}},
+             base, host, error);
 }

@@ -94,5 +94,5 @@ void fo_write_merge_table(const fo_merge_roles* roles, int64_t* table, fo_merge_
   for (int d = 0; d < job->ndim; ++d) job->rows *= table[d];
   job->inputs = write_states(roles->states[0], dims, table, job);
   job->merged = write_states(roles->states[1], dims, table, job);
-  if (job->backward) job->gradients = write_states(roles->states[2], dims, table, job);
+  if (job->op.is_gradient) job->gradients = write_states(roles->states[2], dims, table, job);
 }

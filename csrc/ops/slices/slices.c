@@ -2,6 +2,13 @@
 
 #include "core/integers.h"
 #include "ops/checks.h"
+#include "plan/tuning.h"
+
+_Static_assert(FO_SLICE_OPERANDS <= FO_MAX_OPERANDS, "raise FO_MAX_OPERANDS");
+
+// Scattered writes cost the most.
+static const fo_family FAMILY = {
+    FO_SLICE_OPERANDS, 6, {FO_OUTPUT, FO_INPUT, FO_BIAS, FO_SCALE, FO_MASK, FO_PER_SLICE}};
 
 // The shape that the operands broadcast to, and each one's strides over it.
 typedef struct {
@@ -11,8 +18,8 @@ typedef struct {
 
 static bool is_per_slice(int operand) { return operand == FO_PER_SLICE || operand == FO_STATS; }
 
-static bool is_written(const fo_slice_call* call, int operand) {
-  return call->kernel == FO_LOGSUMEXP ? is_per_slice(operand) : operand == FO_OUTPUT;
+static bool is_written(const fo_slice_operator* op, int operand) {
+  return op->maps ? operand == FO_OUTPUT : is_per_slice(operand);
 }
 
 static bool broadcast_into(frame* f, const fo_tensor* tensor, int operand, fo_error* error) {
@@ -59,101 +66,101 @@ static bool check_count(const frame* f, fo_error* error) {
   return true;
 }
 
-static bool build_frame(const fo_slice_call* call, frame* f, fo_error* error) {
+static bool build_frame(const fo_tensor* const* tensors, uint64_t reduced, frame* f,
+                        fo_error* error) {
   f->ndim = 0;
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
+  for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
+    const fo_tensor* tensor = tensors[operand];
     if (!tensor || is_per_slice(operand) || operand == FO_OUTPUT) continue;
     f->ndim = (int)fo_max(f->ndim, tensor->ndim);
   }
   for (int d = 0; d < f->ndim; ++d) f->dims[d] = (fo_dim){.size = 1};
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
+  for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
+    const fo_tensor* tensor = tensors[operand];
     if (!tensor || is_per_slice(operand) || operand == FO_OUTPUT) continue;
     if (!broadcast_into(f, tensor, operand, error)) return false;
   }
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
+  for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
+    const fo_tensor* tensor = tensors[operand];
     if (!tensor || !(is_per_slice(operand) || operand == FO_OUTPUT)) continue;
-    const uint64_t reduced = is_per_slice(operand) ? call->reduced : 0;
-    if (!place_exact(f, tensor, operand, reduced, error)) return false;
+    if (!place_exact(f, tensor, operand, is_per_slice(operand) ? reduced : 0, error)) return false;
   }
   return check_count(f, error);
 }
 
-static bool check_destination(const fo_slice_call* call, int written, fo_error* error) {
-  const fo_tensor* destination = call->operands[written];
+static bool check_destination(const fo_tensor* const* tensors, int written, fo_error* error) {
+  const fo_tensor* destination = tensors[written];
   if (!fo_check_writable(destination, error)) return false;
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    if (operand == written || !call->operands[operand]) continue;
+  for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
+    if (operand == written || !tensors[operand]) continue;
     // A thread writes only elements that it alone reads, so the output may replace an input.
     const bool in_place = written == FO_OUTPUT && !is_per_slice(operand);
-    if (!fo_check_apart(destination, call->operands[operand], in_place, error)) return false;
+    if (!fo_check_apart(destination, tensors[operand], in_place, error)) return false;
   }
   return true;
 }
 
-static bool build_job(const fo_slice_call* call, fo_job* job, fo_error* error) {
-  job->kernel = call->kernel;
-  job->log = call->log;
-  job->wide = false;
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
-    job->data[operand] = tensor ? tensor->data : NULL;
-    job->dtype[operand] = tensor ? tensor->dtype : FO_F32;
-    if (!tensor) continue;
+static bool build_job(const fo_slice_operator* op, const fo_slice_call* call, fo_slice_job* job,
+                      fo_error* error) {
+  const fo_tensor* tensors[FO_SLICE_OPERANDS] = {
+      [FO_INPUT] = call->input, [FO_STATS] = call->stats, [FO_SCALE] = call->scale.tensor,
+      [FO_BIAS] = call->bias,   [FO_MASK] = call->mask,   [FO_FACTOR] = call->factor.tensor};
+  tensors[op->from_result ? FO_UPSTREAM : FO_PER_SLICE] = call->upstream;
+  tensors[op->maps ? FO_OUTPUT : FO_PER_SLICE] = call->result;
+  fo_operands* operands = &job->operands;
+  operands->wide = false;
+  for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
     const fo_contents wanted = operand == FO_MASK ? FO_BOOLS : FO_FLOATS;
-    if (!fo_check_operand(tensor, call->operands[FO_INPUT], wanted, error)) return false;
-    job->wide |= tensor->dtype == FO_F64;
+    if (!fo_take_operand(operands, operand, tensors[operand], call->input, wanted, error))
+      return false;
   }
-  job->scale = job->wide ? call->scale : (float)call->scale;
-  job->factor = job->wide ? call->factor : (float)call->factor;
-
   frame f;
-  if (!build_frame(call, &f, error)) return false;
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    if (!call->operands[operand] || !is_written(call, operand)) continue;
-    if (!check_destination(call, operand, error)) return false;
+  if (!build_frame(tensors, call->reduced, &f, error)) return false;
+  for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
+    if (!tensors[operand] || !is_written(op, operand)) continue;
+    if (!check_destination(tensors, operand, error)) return false;
   }
-  const fo_tensor* stats = call->operands[FO_STATS];
-  if (stats && stats->dtype != (job->wide ? FO_F64 : FO_F32)) {
-    return fo_fail(error, FO_ERROR_ARGUMENT, "stats has the wrong dtype: expected float%d",
-                   job->wide ? 64 : 32);
-  }
-  job->stats_gap = stats ? stats->strides[0] : 0;
-  fo_build_layout(&job->layout, f.dims, f.ndim, call->reduced);
-  if (fo_reads_stats(job)) fo_separate_segments(&job->layout);
+  if (call->stats && !fo_check_stats_dtype(call->stats, operands->wide, error)) return false;
+
+  job->op = *op;
+  job->scale = operands->wide ? call->scale.number : (float)call->scale.number;
+  job->factor = operands->wide ? call->factor.number : (float)call->factor.number;
+  job->stats_gap = call->stats ? call->stats->strides[0] : 0;
+  fo_build_layout(&operands->layout, &FAMILY, f.dims, f.ndim, call->reduced);
+  if (fo_reads_stats(job)) fo_separate_segments(&operands->layout);
   return true;
 }
 
-static bool plan_and_run(const fo_job* job, const fo_backend* backend, const fo_limits* limits,
-                         int device, fo_host* host, fo_error* error) {
-  fo_plan plan;
-  if (!fo_make_plan(job, limits, &host->overrides->request, &plan, error)) return false;
-  if (host->overrides->records) host->overrides->last_plan = plan;
-  fo_launch launch;
-  if (!fo_prepare_launch(host, device, plan.workspace_bytes, &launch, error)) return false;
-  host->suspend(host);
-  const bool ran = backend->run_slices(job, &plan, &launch, error);
-  host->resume(host);
-  return ran;
+static bool plan_job(const void* job, const fo_limits* limits, const fo_plan_request* request,
+                     fo_plan* plan, fo_error* error) {
+  return fo_plan_slices(job, limits, request, plan, error);
 }
 
-bool fo_run_slice_call(const fo_slice_call* call, fo_host* host, fo_error* error) {
-  const fo_device device = call->operands[FO_INPUT]->device;
+static bool run_job(const fo_backend* backend, const void* job, const fo_plan* plan,
+                    const fo_launch* launch, fo_error* error) {
+  return backend->run_slices(job, plan, launch, error);
+}
+
+bool fo_run_slice_operator(const fo_slice_operator* op, const fo_slice_call* call, fo_host* host,
+                           fo_error* error) {
+  const fo_device device = call->input->device;
   const fo_backend* backend = fo_find_backend(host, device, error);
-  fo_job job;
-  if (!backend || !build_job(call, &job, error)) return false;
-  if (job.layout.slices == 0) return true;
-  if (job.layout.reduced[0].size == 0 && job.kernel != FO_LOGSUMEXP) return true;
-  if (job.layout.segments > 1 && job.kernel != FO_LOGSUMEXP) {
+  fo_slice_job job;
+  if (!backend || !build_job(op, call, &job, error)) return false;
+  const fo_layout* layout = &job.operands.layout;
+  if (layout->slices == 0 || (op->maps && layout->reduced[0].size == 0)) return true;
+  if (op->maps && layout->segments > 1) {
     return fo_fail(error, FO_ERROR_ARGUMENT, "dim names several dims: expected one, or stats");
   }
+  return fo_plan_and_run(&(fo_steps){plan_job, run_job}, &job, backend, device.index, host, error);
+}
 
-  fo_limits limits;
-  if (!fo_usable_limits(host, backend, device.index, &limits, error)) return false;
-  while (!plan_and_run(&job, backend, &limits, device.index, host, error)) {
-    if (!fo_retreat(&limits, error)) return false;
+bool fo_can_do_without_stats(const fo_tensor* input) {
+  int64_t elements = 1;
+  for (int d = input->ndim - 1; d >= 0; --d) {
+    if (input->shape[d] > 1 && input->strides[d] != elements * fo_itemsize(input->dtype))
+      return false;
+    elements *= input->shape[d];
   }
-  return true;
+  return elements <= FO_MOST_ELEMENTS_WITHOUT_STATS;
 }

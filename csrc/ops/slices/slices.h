@@ -1,4 +1,4 @@
-// The steps that the slice operators share: validate, lay out, plan and run.
+// Validates, lays out, plans and runs any of core/slice_operators.h, by its traits.
 #ifndef FUSEDOPS_OPS_SLICES_SLICES_H
 #define FUSEDOPS_OPS_SLICES_SLICES_H
 
@@ -10,38 +10,26 @@ typedef struct {
   double number;
 } fo_multiplier;
 
-// input * scale + bias where mask is true, all broadcast together. Bias and mask may be null.
+// A tensor that the operator's traits leave out, or that a call does not have, is null.
 typedef struct {
+  // The scores: input * scale + bias where mask is true, all broadcast together.
   const fo_tensor* input;
   fo_multiplier scale;
   const fo_tensor* bias;
   const fo_tensor* mask;
-} fo_scores;
-
-// FO_PER_SLICE has the broadcast shape with the reduced dims dropped or set to 1.
-// FO_STATS is (2, ...) over that shape: maxima, then sums.
-typedef struct {
-  fo_kernel kernel;
-  bool log;
   uint64_t reduced;  // bit d marks dim d of the broadcast shape
-  double scale, factor;
-  const fo_tensor* operands[FO_OPERANDS];
+
+  // A tensor with a value for each slice has that shape with the reduced dims dropped or set to 1.
+  const fo_tensor* stats;  // (2, ...) over such a shape: maxima, then sums
+  const fo_tensor* upstream;
+  fo_multiplier factor;
+  const fo_tensor* result;
 } fo_slice_call;
 
-static inline fo_slice_call fo_call_on(fo_kernel kernel, const fo_scores* scores,
-                                       uint64_t reduced) {
-  return (fo_slice_call){
-      .kernel = kernel,
-      .reduced = reduced,
-      .scale = scores->scale.number,
-      .factor = 1,
-      .operands = {[FO_INPUT] = scores->input,
-                   [FO_SCALE] = scores->scale.tensor,
-                   [FO_BIAS] = scores->bias,
-                   [FO_MASK] = scores->mask},
-  };
-}
+bool fo_run_slice_operator(const fo_slice_operator* op, const fo_slice_call* call, fo_host* host,
+                           fo_error* error);
 
-bool fo_run_slice_call(const fo_slice_call* call, fo_host* host, fo_error* error);
+// Whether a backward pass over this input loses nothing by finding its stats again.
+bool fo_can_do_without_stats(const fo_tensor* input);
 
 #endif

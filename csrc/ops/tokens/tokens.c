@@ -4,14 +4,21 @@
 #include <math.h>
 
 #include "ops/checks.h"
+#include "plan/tokens.h"
 
+_Static_assert(FO_TOKEN_OPERANDS <= FO_MAX_OPERANDS, "raise FO_MAX_OPERANDS");
+
+static const fo_family FAMILY = {
+    FO_TOKEN_OPERANDS,
+    6,
+    {FO_GRADIENT, FO_LOGITS, FO_CLASS_WEIGHT, FO_TOKEN_SCALE, FO_INDEX, FO_PICKED}};
+
+// A call, with its pass's and its form's traits, and its tensors by operand.
 typedef struct {
-  fo_token_options options;
-  int64_t dim;
-  double scale;
-  const fo_tensor* operands[FO_OPERANDS];
-  const fo_tensor* divisor;
-  const fo_tensor* scale_gradient;
+  const fo_token_call* given;
+  fo_token_pass pass;
+  fo_form_traits form;
+  const fo_tensor* tensors[FO_TOKEN_OPERANDS];
 } pass_call;
 
 // The tokens' dims and then the axis, with each operand's strides.
@@ -26,29 +33,28 @@ static bool require(bool holds, const char* what, fo_error* error) {
 }
 
 static bool is_written(const pass_call* call, int operand) {
-  const fo_token_pass pass = call->options.pass;
-  if (operand == FO_STATS) return pass != FO_TOKENS_GRADIENT;
+  if (operand == FO_TOKEN_STATS) return call->pass.sums || call->pass.merges;
   const bool is_result = operand == FO_PICKED || operand == FO_LSE || operand == FO_ENTROPY;
-  return is_result ? fo_makes_results(pass) : operand == FO_GRADIENT;
+  return is_result ? call->pass.makes_results : operand == FO_GRADIENT;
 }
 
 static bool has_what_it_needs(const pass_call* call) {
-  const fo_token_options* options = &call->options;
-  const fo_tensor* const* operands = call->operands;
-  if (!fo_makes_results(options->pass)) {
-    return operands[FO_STATS] && (options->pass != FO_TOKENS_FUSED ||
-                                  (operands[FO_GRADIENT] && fo_is_loss(options->form)));
+  const fo_token_call* given = call->given;
+  const fo_form_traits form = call->form;
+  if (!form.exists || !given->index) return false;
+  if (!call->pass.makes_results) {
+    const bool fuses = call->pass.sums && call->pass.differentiates;
+    return given->stats && (!fuses || (given->gradient && form.is_loss));
   }
-  return operands[FO_PICKED] && !operands[FO_GRADIENT] &&
-         (fo_is_loss(options->form) || operands[FO_LSE]) &&
-         (options->form != FO_LOGPROBS_AND_ENTROPY || operands[FO_ENTROPY]);
+  return given->picked && !given->gradient && (form.is_loss || given->lse) &&
+         (!form.has_entropy || given->entropy);
 }
 
 static bool check_destination(const pass_call* call, const fo_tensor* written, bool in_place,
                               fo_error* error) {
   if (!fo_check_writable(written, error)) return false;
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* other = call->operands[operand];
+  for (int operand = 0; operand < FO_TOKEN_OPERANDS; ++operand) {
+    const fo_tensor* other = call->tensors[operand];
     if (!other || other == written) continue;
     if (!fo_check_apart(written, other, in_place && operand == FO_LOGITS, error)) return false;
   }
@@ -72,12 +78,12 @@ static bool place(frame* f, const fo_tensor* tensor, int operand, int64_t before
 
 // The dim of the logits that is dim d of the frame.
 static int logits_dim(const pass_call* call, const frame* f, int d) {
-  return d == f->token_dims ? (int)call->dim : d + (d >= call->dim);
+  return d == f->token_dims ? (int)call->given->dim : d + (d >= call->given->dim);
 }
 
 static bool place_gradient(const pass_call* call, frame* f, fo_error* error) {
-  const fo_tensor* logits = call->operands[FO_LOGITS];
-  const fo_tensor* gradient = call->operands[FO_GRADIENT];
+  const fo_tensor* logits = call->given->logits;
+  const fo_tensor* gradient = call->given->gradient;
   if (!fo_check_shape(gradient, logits->shape, logits->ndim, error)) return false;
   for (int d = 0; d <= f->token_dims; ++d) {
     f->dims[d].stride[FO_GRADIENT] = gradient->strides[logits_dim(call, f, d)];
@@ -86,19 +92,20 @@ static bool place_gradient(const pass_call* call, frame* f, fo_error* error) {
 }
 
 static bool place_input(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
-  const fo_tensor* input = call->operands[FO_INPUT];
-  const bool finishes = call->options.pass == FO_TOKENS_FINISH;
+  const fo_tensor* input = call->given->logits;
+  const bool finishes = call->pass.merges;
   f->token_dims = input->ndim - (finishes ? 2 : 1);
-  if (!require(call->dim >= 0 && call->dim <= f->token_dims, "a dim of classes", error)) {
+  if (!require(call->given->dim >= 0 && call->given->dim <= f->token_dims, "a dim of classes",
+               error)) {
     return false;
   }
   for (int d = 0; d <= f->token_dims; ++d) {
     const int from = !finishes ? logits_dim(call, f, d) : d < f->token_dims ? d + 2 : 0;
     f->shape[d] = input->shape[from];
-    f->dims[d] = (fo_dim){input->shape[from], {[FO_INPUT] = input->strides[from]}};
+    f->dims[d] = (fo_dim){input->shape[from], {[FO_LOGITS] = input->strides[from]}};
   }
-  const fo_tensor* index = call->operands[FO_INDEX];
-  const bool has_picks = index->ndim == f->token_dims + 1 && !fo_is_loss(call->options.form);
+  const fo_tensor* index = call->given->index;
+  const bool has_picks = index->ndim == f->token_dims + 1 && !call->form.is_loss;
   job->extras.picks = has_picks ? index->shape[f->token_dims] : 1;
   job->extras.index_step = has_picks ? index->strides[f->token_dims] : 0;
   job->extras.field_step = finishes ? input->strides[1] : 0;
@@ -108,45 +115,42 @@ static bool place_input(const pass_call* call, frame* f, fo_token_job* job, fo_e
 }
 
 static bool place_picked(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
-  const fo_tensor* picked = call->operands[FO_PICKED];
-  if (fo_is_reduced(call->options.form)) {
-    if (fo_makes_results(call->options.pass)) {
+  const fo_tensor* picked = call->given->picked;
+  if (call->form.is_reduced) {
+    if (call->pass.makes_results) {
       job->extras.total = picked->data;
-      job->slices.data[FO_PICKED] = NULL;
+      job->operands.data[FO_PICKED] = NULL;
     }
     return fo_check_shape(picked, NULL, 0, error);
   }
-  const bool has_picks = call->operands[FO_INDEX]->ndim > f->token_dims;
+  const bool has_picks = call->given->index->ndim > f->token_dims;
   if (!place(f, picked, FO_PICKED, -1, has_picks ? job->extras.picks : -1, error)) return false;
   job->extras.picked_step = has_picks ? picked->strides[f->token_dims] : 0;
   return true;
 }
 
 static bool place_weight(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
-  const fo_tensor* weight = call->operands[FO_CLASS_WEIGHT];
-  if (!fo_check_shape(weight, &call->options.classes, 1, error)) return false;
+  const fo_tensor* weight = call->given->class_weight;
+  if (!fo_check_shape(weight, &call->given->options.classes, 1, error)) return false;
   job->extras.weight_step = weight->strides[0];
   if (!weight->data) return true;
-  job->slices.data[FO_CLASS_WEIGHT] += call->options.first_class * weight->strides[0];
-  if (call->options.pass != FO_TOKENS_FINISH) {
+  job->operands.data[FO_CLASS_WEIGHT] += call->given->options.first_class * weight->strides[0];
+  if (!call->pass.merges) {
     f->dims[f->token_dims].stride[FO_CLASS_WEIGHT] = weight->strides[0];
   }
   return true;
 }
 
-static int64_t stats_fields(const fo_token_job* job) {
-  const fo_token_options* options = &job->options;
-  if (options->pass == FO_TOKENS_PARTIAL || options->pass == FO_TOKENS_FUSED) {
-    return FO_PARTIAL_FIELDS + job->extras.picks;
-  }
-  return FO_STAT_EXTRA + (options->form == FO_LOGPROBS_AND_ENTROPY || options->smoothing != 0);
+static int64_t stats_fields(const pass_call* call, const fo_token_job* job) {
+  if (call->pass.writes_partial) return FO_PARTIAL_FIELDS + job->extras.picks;
+  return FO_STAT_EXTRA + (call->form.has_entropy || job->options.smoothing != 0);
 }
 
 static bool place_operand(const pass_call* call, int operand, frame* f, fo_token_job* job,
                           fo_error* error) {
-  const fo_tensor* tensor = call->operands[operand];
+  const fo_tensor* tensor = call->tensors[operand];
   switch (operand) {
-    case FO_INPUT:
+    case FO_LOGITS:
     case FO_INDEX:
       return true;
     case FO_PICKED:
@@ -155,9 +159,9 @@ static bool place_operand(const pass_call* call, int operand, frame* f, fo_token
       return place_weight(call, f, job, error);
     case FO_GRADIENT:
       return place_gradient(call, f, error);
-    case FO_STATS:
-      if (!place(f, tensor, operand, stats_fields(job), -1, error)) return false;
-      job->slices.stats_gap = tensor->strides[0];
+    case FO_TOKEN_STATS:
+      if (!place(f, tensor, operand, stats_fields(call, job), -1, error)) return false;
+      job->stats_step = tensor->strides[0];
       return true;
     default:
       return place(f, tensor, operand, -1, -1, error);
@@ -166,40 +170,27 @@ static bool place_operand(const pass_call* call, int operand, frame* f, fo_token
 
 // Whether a tensor must have the arithmetic's own dtype, which the stats set.
 static bool holds_stats(const pass_call* call, int operand) {
-  if (operand == FO_INPUT) return call->options.pass == FO_TOKENS_FINISH;
-  return operand == FO_STATS ||
-         (operand != FO_GRADIENT && is_written(call, operand) && !fo_is_loss(call->options.form));
+  if (operand == FO_LOGITS) return call->pass.merges;
+  return operand == FO_TOKEN_STATS ||
+         (operand != FO_GRADIENT && is_written(call, operand) && !call->form.is_loss);
 }
 
-static bool check_stats_dtype(const fo_tensor* tensor, bool wide, fo_error* error) {
-  return tensor->dtype == (wide ? FO_F64 : FO_F32) ||
-         fo_fail(error, FO_ERROR_ARGUMENT, "%s has the wrong dtype: expected float%d", tensor->name,
-                 wide ? 64 : 32);
-}
-
-static bool take_operands(const pass_call* call, fo_job* slices, fo_error* error) {
-  const fo_tensor* input = call->operands[FO_INPUT];
+static bool take_operands(const pass_call* call, fo_operands* operands, fo_error* error) {
+  const fo_tensor* input = call->given->logits;
   // Only the fp64 kernels have room for many dims.
-  slices->wide = input->ndim - (call->options.pass == FO_TOKENS_FINISH) > FO_FEW_DIMS;
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
-    slices->data[operand] = tensor ? tensor->data : NULL;
-    slices->dtype[operand] = tensor ? tensor->dtype : FO_F32;
-    if (!tensor) continue;
+  operands->wide = input->ndim - call->pass.merges > FO_FEW_DIMS;
+  for (int operand = 0; operand < FO_TOKEN_OPERANDS; ++operand) {
     const fo_contents wanted = operand == FO_INDEX ? FO_INDICES : FO_FLOATS;
-    if (!fo_check_operand(tensor, input, wanted, error)) return false;
-    slices->wide |= tensor->dtype == FO_F64;
+    if (!fo_take_operand(operands, operand, call->tensors[operand], input, wanted, error))
+      return false;
   }
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
-    if (tensor && holds_stats(call, operand) && !check_stats_dtype(tensor, slices->wide, error)) {
+  for (int operand = 0; operand < FO_TOKEN_OPERANDS; ++operand) {
+    const fo_tensor* tensor = call->tensors[operand];
+    if (tensor && holds_stats(call, operand) &&
+        !fo_check_stats_dtype(tensor, operands->wide, error)) {
       return false;
     }
   }
-  slices->scale = slices->wide ? call->scale : (float)call->scale;
-  slices->factor = 1;
-  slices->stats_gap = 0;
-  slices->log = false;
   return true;
 }
 
@@ -213,56 +204,60 @@ static bool check_fits_fp32(const char* name, double number, double least, doubl
 
 // A cap's reciprocal must fit too.
 static bool check_numbers(const pass_call* call, bool wide, fo_error* error) {
-  const double softcap = call->options.softcap;
+  const double softcap = call->given->options.softcap;
   if (wide) {
     return softcap == 0 || softcap >= DBL_MIN ||
            fo_fail(error, FO_ERROR_VALUE, "softcap is %g: expected %g or more", softcap, DBL_MIN);
   }
   return check_fits_fp32("softcap", softcap, FLT_MIN, FLT_MAX, error) &&
-         check_fits_fp32("scale", call->scale, 0, FLT_MAX, error) &&
-         check_fits_fp32("z_loss", call->options.z_loss, 0, FLT_MAX, error);
+         check_fits_fp32("scale", call->given->scale_number, 0, FLT_MAX, error) &&
+         check_fits_fp32("z_loss", call->given->options.z_loss, 0, FLT_MAX, error);
 }
 
 static bool take_extra(const pass_call* call, const fo_tensor* tensor, const int64_t* shape,
                        int ndim, bool wide, char** data, fo_error* error) {
   if (!tensor) return true;
   *data = tensor->data;
-  return fo_check_operand(tensor, call->operands[FO_INPUT], FO_FLOATS, error) &&
-         check_stats_dtype(tensor, wide, error) && fo_check_shape(tensor, shape, ndim, error);
+  return fo_check_operand(tensor, call->given->logits, FO_FLOATS, error) &&
+         fo_check_stats_dtype(tensor, wide, error) && fo_check_shape(tensor, shape, ndim, error);
 }
 
 static bool take_extras(const pass_call* call, const frame* f, fo_token_job* job, fo_error* error) {
-  const bool wide = job->slices.wide;
-  const fo_tensor* gradient = call->scale_gradient;
-  if (!take_extra(call, call->divisor, NULL, 0, wide, &job->extras.divisor, error) ||
+  const bool wide = job->operands.wide;
+  const fo_tensor* gradient = call->given->scale_gradient;
+  if (!take_extra(call, call->given->divisor, NULL, 0, wide, &job->extras.divisor, error) ||
       !take_extra(call, gradient, f->shape, f->token_dims, wide, &job->extras.scale_gradient,
                   error)) {
     return false;
   }
   bool like_stats = true;
   for (int d = 0; gradient && !fo_is_empty(gradient) && d < f->token_dims; ++d) {
-    like_stats &= f->shape[d] == 1 || gradient->strides[d] == f->dims[d].stride[FO_STATS];
+    like_stats &= f->shape[d] == 1 || gradient->strides[d] == f->dims[d].stride[FO_TOKEN_STATS];
   }
   return require(like_stats, "the scale's gradient laid out as the stats", error);
 }
 
 static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error) {
-  const fo_token_options* options = &call->options;
+  const fo_token_options* options = &call->given->options;
+  job->pass = call->pass;
   job->options = *options;
+  job->stats_step = 0;
   job->extras = (fo_token_extras){.picks = 1};
   frame f;
   if (!require(has_what_it_needs(call), "the pass's operands", error) ||
-      !take_operands(call, &job->slices, error) || !check_numbers(call, job->slices.wide, error) ||
-      !place_input(call, &f, job, error)) {
+      !take_operands(call, &job->operands, error) ||
+      !check_numbers(call, job->operands.wide, error) || !place_input(call, &f, job, error)) {
     return false;
   }
-  const int64_t width = options->pass == FO_TOKENS_FINISH ? 0 : f.shape[f.token_dims];
+  const double scale = call->given->scale_number;
+  job->scale = job->operands.wide ? scale : (float)scale;
+  const int64_t width = call->pass.merges ? 0 : f.shape[f.token_dims];
   if (!require(options->first_class >= 0 && options->first_class <= options->classes - width,
                "logits within the vocabulary", error)) {
     return false;
   }
-  for (int operand = 0; operand < FO_OPERANDS; ++operand) {
-    const fo_tensor* tensor = call->operands[operand];
+  for (int operand = 0; operand < FO_TOKEN_OPERANDS; ++operand) {
+    const fo_tensor* tensor = call->tensors[operand];
     if (!tensor) continue;
     if (!place_operand(call, operand, &f, job, error)) return false;
     // The logits of later indices are read after their gradients are first written.
@@ -270,78 +265,51 @@ static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error)
     if (is_written(call, operand) && !check_destination(call, tensor, in_place, error))
       return false;
   }
-  fo_build_layout(&job->slices.layout, f.dims, f.token_dims + 1, (uint64_t)1 << f.token_dims);
+  fo_build_layout(&job->operands.layout, &FAMILY, f.dims, f.token_dims + 1,
+                  (uint64_t)1 << f.token_dims);
   return take_extras(call, &f, job, error);
 }
 
-static bool plan_and_run(const fo_token_job* job, const fo_backend* backend,
-                         const fo_limits* limits, int device, fo_host* host, fo_error* error) {
-  fo_token_plan plan;
-  fo_launch launch;
-  if (!fo_plan_tokens(job, limits, &host->overrides->request, &plan, error) ||
-      !fo_prepare_launch(host, device, plan.teams.workspace_bytes, &launch, error)) {
-    return false;
-  }
-  if (host->overrides->records) host->overrides->last_plan = plan.teams;
-  host->suspend(host);
-  const bool ran = backend->run_tokens(job, &plan, &launch, error);
-  host->resume(host);
-  return ran;
+static bool plan_job(const void* job, const fo_limits* limits, const fo_plan_request* request,
+                     fo_plan* plan, fo_error* error) {
+  return fo_plan_tokens(job, limits, request, plan, error);
 }
 
-static bool run_pass(const pass_call* call, fo_host* host, fo_error* error) {
-  const fo_token_options* options = &call->options;
-  const fo_device device = call->operands[FO_INPUT]->device;
+static bool run_job(const fo_backend* backend, const void* job, const fo_plan* plan,
+                    const fo_launch* launch, fo_error* error) {
+  return backend->run_tokens(job, plan, launch, error);
+}
+
+static bool run(const fo_token_pass* pass, const fo_token_call* given, fo_host* host,
+                fo_error* error) {
+  const fo_token_options* options = &given->options;
+  const pass_call call = {
+      .given = given,
+      .pass = *pass,
+      .form = fo_traits_of(options->form),
+      .tensors = {[FO_LOGITS] = given->logits,
+                  [FO_GRADIENT] = given->gradient,
+                  [FO_PICKED] = given->picked,
+                  [FO_LSE] = given->lse,
+                  [FO_TOKEN_STATS] = given->stats,
+                  [FO_TOKEN_SCALE] = given->scale,
+                  [FO_CLASS_WEIGHT] = given->class_weight,
+                  [FO_INDEX] = given->index,
+                  [FO_ENTROPY] = given->entropy},
+  };
+  const fo_device device = given->logits->device;
   const fo_backend* backend = fo_find_backend(host, device, error);
   fo_token_job job;
-  if (!backend || !build_job(call, &job, error)) return false;
-  if (backend == &fo_cpu_backend && fo_makes_results(options->pass)) {
-    const int64_t* ignored = fo_is_loss(options->form) ? &options->ignore_index : NULL;
-    if (!fo_check_indices(call->operands[FO_INDEX], options->classes, ignored, error)) return false;
+  if (!backend || !build_job(&call, &job, error)) return false;
+  if (backend == &fo_cpu_backend && pass->makes_results) {
+    const int64_t* ignored = call.form.is_loss ? &options->ignore_index : NULL;
+    if (!fo_check_indices(given->index, options->classes, ignored, error)) return false;
   }
-  fo_limits limits;
-  if (!fo_usable_limits(host, backend, device.index, &limits, error)) return false;
-  while (!plan_and_run(&job, backend, &limits, device.index, host, error)) {
-    if (!fo_retreat(&limits, error)) return false;
+  return fo_plan_and_run(&(fo_steps){plan_job, run_job}, &job, backend, device.index, host, error);
+}
+
+#define DEFINE_PASS(name, ...)                                                \
+  bool fo_##name(const fo_token_call* call, fo_host* host, fo_error* error) { \
+    return run(&fo_##name##_op, call, host, error);                           \
   }
-  return true;
-}
-
-static bool run(fo_token_pass pass, const fo_token_call* call, fo_host* host, fo_error* error) {
-  pass_call numbered = {call->options,
-                        call->dim,
-                        call->scale_number,
-                        {[FO_LOGITS] = call->logits,
-                         [FO_INDEX] = call->index,
-                         [FO_CLASS_WEIGHT] = call->class_weight,
-                         [FO_SCALE] = call->scale,
-                         [FO_PICKED] = call->picked,
-                         [FO_LSE] = call->lse,
-                         [FO_ENTROPY] = call->entropy,
-                         [FO_STATS] = call->stats,
-                         [FO_GRADIENT] = call->gradient},
-                        call->divisor,
-                        call->scale_gradient};
-  numbered.options.pass = pass;
-  return run_pass(&numbered, host, error);
-}
-
-bool fo_tokens_forward(const fo_token_call* call, fo_host* host, fo_error* error) {
-  return run(FO_TOKENS_FORWARD, call, host, error);
-}
-
-bool fo_tokens_partial(const fo_token_call* call, fo_host* host, fo_error* error) {
-  return run(FO_TOKENS_PARTIAL, call, host, error);
-}
-
-bool fo_tokens_finish(const fo_token_call* call, fo_host* host, fo_error* error) {
-  return run(FO_TOKENS_FINISH, call, host, error);
-}
-
-bool fo_tokens_backward(const fo_token_call* call, fo_host* host, fo_error* error) {
-  return run(FO_TOKENS_GRADIENT, call, host, error);
-}
-
-bool fo_tokens_fused(const fo_token_call* call, fo_host* host, fo_error* error) {
-  return run(FO_TOKENS_FUSED, call, host, error);
-}
+FO_TOKEN_PASSES(DEFINE_PASS)

@@ -30,7 +30,7 @@ FO_DEVICE MaxSum<Real> normaliser(const MergeParams<Real>& p, const Row& row, co
 // The mean is known only after the last part, so each dot product waits in its LSE's gradient.
 template <class Row>
 FO_KERNEL(Row::kDepth == 2 && Row::kUniform ? 3 : 2)
-void merge_backward_kernel(FO_PARAMS(MergeParams<typename Row::Real>) p) {
+void merge_attention_backward_kernel(FO_PARAMS(MergeParams<typename Row::Real>) p) {
   using Real = typename Row::Real;
   constexpr int kBatch = 2;
   const WarpTeam team = {1, p.head_lanes};

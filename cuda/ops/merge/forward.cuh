@@ -67,7 +67,7 @@ template <class Row, int kBatch>
 FO_KERNEL(!Row::kUniform              ? 2
           : kBatch * Row::kDepth <= 4 ? 4
                                       : 3)
-void merge_kernel(FO_PARAMS(MergeParams<typename Row::Real>) p) {
+void merge_attention_kernel(FO_PARAMS(MergeParams<typename Row::Real>) p) {
   using Real = typename Row::Real;
   const int slot = threadIdx.x & ((1 << p.slot_bits) - 1);
   const int part_lane = threadIdx.x >> p.slot_bits;

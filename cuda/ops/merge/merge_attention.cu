@@ -53,11 +53,12 @@ bool start(const fo_merge_job& job, const fo_merge_plan& plan, const fo_launch& 
                          {}};
   if (!p.spilled) memcpy(p.table, job.table, job.words * sizeof(int64_t));
   const LaunchShape shape = {plan.blocks, plan.threads, plan.shared_bytes, 1, plan.early_launch};
-  if (job.backward) return launch<merge_backward_kernel<Row>>(p, shape, where, error);
+  if (job.op.is_gradient)
+    return launch<merge_attention_backward_kernel<Row>>(p, shape, where, error);
   if constexpr (Row::kWidth == 8) {
-    if (job.parts > 2) return launch<merge_kernel<Row, 4>>(p, shape, where, error);
+    if (job.parts > 2) return launch<merge_attention_kernel<Row, 4>>(p, shape, where, error);
   }
-  return launch<merge_kernel<Row, 2>>(p, shape, where, error);
+  return launch<merge_attention_kernel<Row, 2>>(p, shape, where, error);
 }
 
 }  // namespace

@@ -105,14 +105,14 @@ class MergeRow {
   // Selects this lane's share of the round that starts at value `first`.
   FO_DEVICE void start_round(int64_t first, bool exists) {
     const bool aligned = kUniform || p_.aligned;
-    const int weave = aligned ? 1 : p_.head_lanes;
+    const int spacing = aligned ? 1 : p_.head_lanes;
     start_ = first + lane_ * (aligned ? kWidth : 1);
     const int left = exists ? int(min(p_.head - start_, int64_t(round_size()))) : 0;
     present_ = low_bits(kShare);
-    if (left > (kDepth - 1) * kWidth * p_.head_lanes + (kWidth - 1) * weave) return;
+    if (left > (kDepth - 1) * kWidth * p_.head_lanes + (kWidth - 1) * spacing) return;
     present_ = 0;
     for_each([&](int k, int v) {
-      const int offset = k * kWidth * p_.head_lanes + (kUniform ? 0 : v * weave);
+      const int offset = k * kWidth * p_.head_lanes + (kUniform ? 0 : v * spacing);
       present_ |= uint32_t(offset < left) << (k * kWidth + v);
     });
   }

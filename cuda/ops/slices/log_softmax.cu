@@ -1,15 +1,9 @@
-// log_softmax's forward pass.
+// The scores less their logsumexp.
 #include "skeletons/dispatch.cuh"
 
 namespace fo {
 
-struct LogSoftmax {
-  static constexpr int kInputs = 1;
-  static constexpr bool kMaps = true;
-  static constexpr bool kReadsStats = false;
-  static constexpr bool kFoldsFactor = true;
-  static constexpr float kMaskedResult = -INFINITY;
-  static constexpr Filler kFiller = Filler::kMinusInfinity;
+struct log_softmax : SliceOperator<fo_log_softmax_op> {
   template <class Real>
   using State = MaxRest<Real>;
 
@@ -23,11 +17,8 @@ struct LogSoftmax {
     }
   };
 
-  template <class Real>
-  static FO_DEVICE void prefetch_slices(const Params<Real>&, const Cursor&) {}
-
   template <class Real, int kSlices>
-  static FO_DEVICE void make_maps(const Params<Real>&, const Cursor&,
+  static FO_DEVICE void make_maps(const SliceParams<Real>&, const Cursor&,
                                   const MaxRest<Real> (&states)[kSlices],
                                   Map<Real> (&maps)[kSlices]) {
     // One +inf makes the whole slice NaN, as in PyTorch.
@@ -39,7 +30,4 @@ struct LogSoftmax {
 
 }  // namespace fo
 
-bool fo_cuda_log_softmax(const fo_job* job, const fo_plan* plan, const fo_launch* where,
-                         fo_error* error) {
-  return fo::Dispatch<fo::LogSoftmax>::run(job, plan, where, error);
-}
+FO_DEFINE_SLICE_OPERATOR(log_softmax)

@@ -1,4 +1,4 @@
-// logsumexp's forward pass. Its backward pass is a softmax: see softmax.cu.
+// log(sum(exp(scores))), and the stats if there is room for them.
 #include "ops/slices/stats.cuh"
 #include "skeletons/dispatch.cuh"
 
@@ -9,22 +9,18 @@ FO_DEVICE float rough_log1p(float x) {
   return x < 0x1p-7F ? fma(x, -0.5F * x, x) : 0.6931471805599453F * log2_approx(1 + x);
 }
 
-struct LogSumExp {
-  static constexpr int kInputs = 1;
-  static constexpr bool kMaps = false;
-  static constexpr bool kReadsStats = false;
-  static constexpr Filler kFiller = Filler::kMinusInfinity;
+struct logsumexp : SliceOperator<fo_logsumexp_op> {
   template <class Real>
   using State = MaxRest<Real>;
 
   template <class Real, int kSlices>
-  static FO_DEVICE void finish(const Params<Real>& p, const Cursor& unit,
+  static FO_DEVICE void finish(const SliceParams<Real>& p, const Cursor& unit,
                                const MaxRest<Real> (&states)[kSlices]) {
     const uint32_t present = low_bits(unit.width);
     Real results[1][kSlices];
     // Over a few ranks the log is most of the work, and 16 bits show nothing of a rough one's
     // error.
-    if (sizeof(Real) == sizeof(float) && p.operand[FO_PER_SLICE].dtype < FO_F32) {
+    if (sizeof(Real) == sizeof(float) && FO_IS_16_BITS(p.operand[FO_PER_SLICE].dtype)) {
       FO_UNROLL for (int s = 0; s < kSlices; ++s) {
         results[0][s] = states[s].max + rough_log1p(float(states[s].rest));
       }
@@ -39,7 +35,4 @@ struct LogSumExp {
 
 }  // namespace fo
 
-bool fo_cuda_logsumexp(const fo_job* job, const fo_plan* plan, const fo_launch* where,
-                       fo_error* error) {
-  return fo::Dispatch<fo::LogSumExp>::run(job, plan, where, error);
-}
+FO_DEFINE_SLICE_OPERATOR(logsumexp)

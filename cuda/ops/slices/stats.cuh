@@ -8,7 +8,7 @@ namespace fo {
 
 // Calls visit(s, address of the maximum, a value of the stats' type) for each of a unit's slices.
 template <int kSlices, class Real, class Visit>
-FO_DEVICE void for_each_stat(const Params<Real>& p, const Cursor& unit, Visit visit) {
+FO_DEVICE void for_each_stat(const SliceParams<Real>& p, const Cursor& unit, Visit visit) {
   const Operand& stats = p.operand[FO_STATS];
   FO_UNROLL for (int s = 0; s < kSlices; ++s) {
     if (s >= unit.width) continue;
@@ -21,7 +21,7 @@ FO_DEVICE void for_each_stat(const Params<Real>& p, const Cursor& unit, Visit vi
 }
 
 template <class Real, int kSlices>
-FO_DEVICE void write_stats(const Params<Real>& p, const Cursor& unit,
+FO_DEVICE void write_stats(const SliceParams<Real>& p, const Cursor& unit,
                            const MaxRest<Real> (&states)[kSlices]) {
   for_each_stat<kSlices>(p, unit, [&](int s, char* to, auto type) {
     using T = decltype(type);
@@ -34,7 +34,7 @@ FO_DEVICE void write_stats(const Params<Real>& p, const Cursor& unit,
 }
 
 template <class Real, int kSlices>
-FO_DEVICE void read_stats(const Params<Real>& p, const Cursor& unit,
+FO_DEVICE void read_stats(const SliceParams<Real>& p, const Cursor& unit,
                           MaxSum<Real> (&states)[kSlices]) {
   for_each_stat<kSlices>(p, unit, [&](int s, const char* from, auto type) {
     using T = decltype(type);

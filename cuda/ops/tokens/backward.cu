@@ -4,41 +4,41 @@
 namespace fo {
 
 // A fourth block a multiprocessor leaves too few registers, and takes 5% longer.
-template <class Lane>
-FO_KERNEL(FO_RESIDENT_BLOCKS(Lane::kAccess, 1))
-void gradient_kernel(FO_PARAMS(typename Lane::P) p) {
-  using S = typename Lane::S;
+template <class Portion>
+FO_KERNEL(FO_RESIDENT_BLOCKS(Portion::kAccess, 1))
+void tokens_backward_kernel(FO_PARAMS(typename Portion::P) p) {
+  using S = typename Portion::S;
   const auto& rules = p.rules;
-  const Seat seat = Lane::take_seat(p);
+  const Seat seat = Portion::take_seat(p);
   Cursor row = find_token(p, seat.unit);
   const bool exists = row.width > 0;
   wait_for_earlier_kernels();
-  Lane lane(p, row, seat.rank);
-  typename Lane::Tile tile;
+  Portion portion(p, row, seat.rank);
+  typename Portion::Tile tile;
   // The first tile's wait overlaps the token's. Vectors wait in L2, for want of registers.
-  constexpr bool kVectors = Lane::kAccess <= FO_SCALED;
+  constexpr bool kVectors = FO_MOVES_VECTORS(Portion::kAccess);
   if constexpr (kVectors) {
-    FO_UNROLL for (int k = 0; k < Lane::kDepth; ++k) {
-      if (k < lane.cursor.packs) prefetch(pack_address(p, lane.cursor, FO_LOGITS, k));
+    FO_UNROLL for (int k = 0; k < Portion::kDepth; ++k) {
+      if (k < portion.cursor.packs) prefetch(pack_address(p, portion.cursor, FO_LOGITS, k));
     }
   } else {
-    lane.load(p, 0, tile);
+    portion.load(p, 0, tile);
   }
   typename S::fo_token_stats stats = {};
   if (exists) stats = S::fo_read_stats(&rules, row.at);
   const auto token = open_token(p, row);
-  const auto logit = meet_target(p, row, token, seat.rank, lane, false);
+  const auto logit = meet_target(p, row, token, seat.rank, portion, false);
   typename S::Map map = {};
   if (exists) map = S::fo_make_map(&rules, row.at, token, stats);
 
-  auto scale_gradient = lane.write_edges(p, token, map, row, seat.rank);
-  FO_NO_UNROLL for (int first = 0; first < lane.cursor.packs; first += Lane::kDepth) {
-    if (kVectors || first > 0) lane.load(p, token.counted ? first : lane.cursor.packs, tile);
-    scale_gradient += lane.write(p, token, map, first, tile);
+  auto scale_gradient = portion.write_edges(p, token, map, row, seat.rank);
+  FO_NO_UNROLL for (int first = 0; first < portion.cursor.packs; first += Portion::kDepth) {
+    if (kVectors || first > 0) portion.load(p, token.counted ? first : portion.cursor.packs, tile);
+    scale_gradient += portion.write(p, token, map, first, tile);
   }
 
   const bool several = S::picks_several(rules);
-  if (!several && !S::sums_gradient(rules) && lane.target == kElsewhere) return;
+  if (!several && !S::sums_gradient(rules) && portion.target == kElsewhere) return;
   row = find_token(p, seat.unit);
   if (several) {
     sync_block();  // or the lane that holds an index writes its gradient last
@@ -46,7 +46,7 @@ void gradient_kernel(FO_PARAMS(typename Lane::P) p) {
       scale_gradient +=
           S::fo_write_picked_gradients(&rules, row.at, token, &map, seat.lane, 1 << p.lane_bits);
     }
-  } else if (lane.target != kElsewhere) {
+  } else if (portion.target != kElsewhere) {
     scale_gradient +=
         S::fo_write_picked_gradient(&rules, row.at, token, &map, token.target, widen(logit), 0);
   }
@@ -57,11 +57,12 @@ void gradient_kernel(FO_PARAMS(typename Lane::P) p) {
 
 }  // namespace fo
 
-bool fo_cuda_token_gradient(const fo_token_job* job, const fo_token_plan* plan,
-                            const fo_launch* where, fo_error* error) {
+bool fo_cuda_tokens_backward(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
+                             fo_error* error) {
   using namespace fo;
-  return with_lane(*job, *plan, *where, [&](auto* lane, const auto& p) {
-    return launch<gradient_kernel<std::remove_pointer_t<decltype(lane)>>>(p, shape_of(plan->teams),
-                                                                          *where, error);
+  if (plan->strategy == FO_PACKED) return fo_cuda_tokens_staged(job, plan, where, error);
+  return with_portion(*job, *plan, *where, [&](auto* portion, const auto& p) {
+    return launch<tokens_backward_kernel<std::remove_pointer_t<decltype(portion)>>>(
+        p, shape_of(*plan), *where, error);
   });
 }

@@ -1,48 +1,30 @@
 // A loss's partial states and the gradient of its logits, which may replace them, from one read.
 #include "ops/tokens/portions.cuh"
+#include "skeletons/two_passes.cuh"
 
 namespace fo {
 
-// As in normalise_kernel, the second half runs backwards from the tile that is still in registers.
-template <class Lane>
-FO_KERNEL(FO_RESIDENT_BLOCKS(Lane::kAccess, 1))
-void fused_kernel(FO_PARAMS(typename Lane::P) p) {
-  using S = typename Lane::S;
-  constexpr bool kCaches = Lane::kAccess <= FO_SCALED;
-  constexpr int kDepth = Lane::kDepth;
-  const Seat seat = Lane::take_seat(p);
+template <class Portion>
+FO_KERNEL(FO_RESIDENT_BLOCKS(Portion::kAccess, 1))
+void tokens_fused_kernel(FO_PARAMS(typename Portion::P) p) {
+  using S = typename Portion::S;
+  using Tile = typename Portion::Tile;
+  const Seat seat = Portion::take_seat(p);
   Cursor row = find_token(p, seat.unit);
   wait_for_earlier_kernels();
-  Lane lane(p, row, seat.rank);
-  const int last = unsigned(max(lane.cursor.packs - 1, 0)) / kDepth;
-  const int cached = kCaches ? min(p.cached_tiles, last) : 0;
-  const auto fetch = [&](int index, typename Lane::Tile& tile) {
-    if constexpr (kCaches) {
-      if (index < cached) return typename Lane::Cache(p).restore(index, tile);
-    }
-    lane.load(p, index * kDepth, tile);
-  };
-  if constexpr (kCaches) typename Lane::Cache(p).start_fetch(p, lane.cursor, cached);
-  typename Lane::Tile tile;
-  lane.load(p, cached * kDepth, tile);
+  Portion portion(p, row, seat.rank);
+  const TwoPasses<typename Portion::Cache, Portion::kDepth> passes(p, portion.cursor);
+  const auto load = [&](int first, Tile& tile) { portion.load(p, first, tile); };
+  Tile tile;
+  load(passes.first_pack(), tile);  // before the target, so that both waits overlap
   const auto token = open_token(p, row);
-  const auto logit = meet_target(p, row, token, seat.rank, lane, true);
+  const auto logit = meet_target(p, row, token, seat.rank, portion, true);
 
   typename S::State others = {-p.rules.highest, 0, 0, 0};
-  FO_NO_UNROLL for (int index = cached;; lane.load(p, ++index * kDepth, tile)) {
-    lane.absorb(p, token, index * kDepth, tile, others);
-    if (index == last) break;
-  }
-  if constexpr (kCaches) {
-    tile.forget_widened();
-    wait_for_own_copies();
-    FO_NO_UNROLL for (int index = 0; index < cached; ++index) {
-      typename Lane::Tile fetched;
-      fetch(index, fetched);
-      lane.absorb(p, token, index * kDepth, fetched, others);
-    }
-  }
-  lane.absorb_edges(p, token, seat.rank, others);
+  passes.template sum<true>(p, portion.cursor, false, tile, load, [&](int first, Tile& each) {
+    portion.absorb(p, token, first, each, others);
+  });
+  portion.absorb_edges(p, token, seat.rank, others);
   row = find_token(p, seat.unit);
   // Before the join, after which another lane may write over the target's logit.
   const auto score = S::fo_target_score(&p.rules, token, widen(logit), &others);
@@ -52,12 +34,10 @@ void fused_kernel(FO_PARAMS(typename Lane::P) p) {
       S::fo_make_map(&p.rules, row.at, token, S::fo_add_target(&p.rules, token, others, score));
   if (row.width > 0 && seat.rank == 0)
     S::fo_write_partial(&p.rules, row.at, token, others, score, 0, 1);
-  lane.write_edges(p, token, map, row, seat.rank);
-  FO_NO_UNROLL for (int index = last;; fetch(--index, tile)) {
-    lane.write(p, token, map, index * kDepth, tile);
-    if (index == 0) break;
-  }
-  if (lane.target != kElsewhere) {
+  portion.write_edges(p, token, map, row, seat.rank);
+  passes.map(p, portion.cursor, tile, load,
+             [&](int first, Tile& each) { portion.write(p, token, map, first, each); });
+  if (portion.target != kElsewhere) {
     row = find_token(p, seat.unit);
     S::fo_write_picked_gradient(&p.rules, row.at, token, &map, token.target, widen(logit), 0);
   }
@@ -66,11 +46,11 @@ void fused_kernel(FO_PARAMS(typename Lane::P) p) {
 
 }  // namespace fo
 
-bool fo_cuda_tokens_fused(const fo_token_job* job, const fo_token_plan* plan,
-                          const fo_launch* where, fo_error* error) {
+bool fo_cuda_tokens_fused(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
+                          fo_error* error) {
   using namespace fo;
-  return with_lane(*job, *plan, *where, [&](auto* lane, const auto& p) {
-    return launch<fused_kernel<std::remove_pointer_t<decltype(lane)>>>(p, shape_of(plan->teams),
-                                                                       *where, error);
+  return with_portion(*job, *plan, *where, [&](auto* portion, const auto& p) {
+    return launch<tokens_fused_kernel<std::remove_pointer_t<decltype(portion)>>>(p, shape_of(*plan),
+                                                                                 *where, error);
   });
 }

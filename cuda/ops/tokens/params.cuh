@@ -35,19 +35,23 @@ struct Rules {
 };
 
 template <class Real>
-struct TokenParams : Params<Real> {
+struct TokenParams : Params<Real, FO_TOKEN_OPERANDS> {
   typename Rules<Real>::fo_rules rules;
-  bool across;   // see fo_token_plan
+  bool across;   // see fo_plan
   char* totals;  // a fo_token_total for each block of tokens
 };
 
 static_assert(sizeof(TokenParams<double>) <= 4096, "the limit on a kernel's arguments");
 
 template <class Real>
-TokenParams<Real> make_token_params(const fo_token_job& job, const fo_token_plan& plan,
+TokenParams<Real> make_token_params(const fo_token_job& job, const fo_plan& plan,
                                     const fo_launch& where) {
-  return {make_params<Real>(job.slices, plan.teams, where), Rules<Real>::fo_make_rules(&job),
-          plan.across, static_cast<char*>(where.workspace) + plan.totals_offset};
+  TokenParams<Real> p = {{},
+                         Rules<Real>::fo_make_rules(&job),
+                         plan.across,
+                         static_cast<char*>(where.workspace) + plan.totals_offset};
+  fill_params(job.operands, plan, where, p);
+  return p;
 }
 
 // Found anew where it is needed, or each operand's pointer would hold registers all along.

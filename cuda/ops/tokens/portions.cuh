@@ -1,6 +1,6 @@
-// A lane is one thread's share of a token's logits, which it takes a tile at a time.
+// A portion is one thread's share of a token's logits, which it takes a tile at a time.
 //
-// Sums pass over the target, and gradients treat it as any other class. The lane that holds it
+// Sums pass over the target, and gradients treat it as any other class. The portion that holds it
 // (`target` is not kElsewhere) writes its gradient again afterwards.
 #pragma once
 
@@ -14,14 +14,14 @@ constexpr int kElsewhere = -1;
 
 // How many of a lane's packs come before `pack`, or kElsewhere if that is another lane's.
 template <class Real>
-FO_DEVICE int turn_of(const Params<Real>& p, int64_t pack, int lane) {
+FO_DEVICE int turn_of(const TokenParams<Real>& p, int64_t pack, int lane) {
   const int turn = share_of(p, pack, lane);
   return int64_t(turn) * p.axis_lanes + lane == pack ? turn : kElsewhere;
 }
 
 // Dense rows of one dtype, in 16-byte packs, with a peeled head and tail.
 template <class T, bool kUsual>
-struct VectorLane {
+struct VectorPortion {
   struct Op {
     static constexpr int kInputs = 1;
     static constexpr Filler kFiller = Filler::kMinusInfinity;
@@ -51,7 +51,7 @@ struct VectorLane {
     return fo::load<T>(row.at[FO_LOGITS] + place * int64_t(sizeof(T)));
   }
 
-  FO_DEVICE VectorLane(const P& p, const Cursor& row, int lane)
+  FO_DEVICE VectorPortion(const P& p, const Cursor& row, int lane)
       : edges(p, row, lane), cursor(find_packs<Walk::kRows, kWidth>(p, row, lane, edges.head)) {}
 
   FO_DEVICE void find_target(const P& p, int64_t place, int lane) {
@@ -157,7 +157,7 @@ struct VectorLane {
 
 // Any dtype and strides, a logit at a time, with neighbouring threads on neighbouring addresses.
 template <class Real_, bool kUsual = false>
-struct SingleLane {
+struct SinglePortion {
   using Real = Real_;
   using Stored = Real;
   using S = Strips<Real, kUsual>;
@@ -175,6 +175,7 @@ struct SingleLane {
   struct Tile {
     Strip strips[kDepth / kStrip];
   };
+  using Cache = NoCache;
 
   Cursor cursor;
   int target = kElsewhere;
@@ -187,7 +188,7 @@ struct SingleLane {
     return S::fo_logit_at(&p.rules, row.at, place);
   }
 
-  FO_DEVICE SingleLane(const P& p, const Cursor& row, int lane)
+  FO_DEVICE SinglePortion(const P& p, const Cursor& row, int lane)
       : cursor(find_packs<Walk::kColumns, 1>(p, row, lane, 0)) {}
 
   FO_DEVICE void find_target(const P& p, int64_t place, int lane) {
@@ -283,34 +284,35 @@ struct SingleLane {
   }
 };
 
-// Tells the lane where its token's target is. Returns the target's logit if it is `wanted`.
-template <class Lane, class Token>
-FO_DEVICE typename Lane::Stored meet_target(const typename Lane::P& p, const Cursor& row,
-                                            const Token& token, int rank, Lane& lane, bool wanted) {
-  const int64_t place = token.counted ? Lane::S::fo_place_of(&p.rules, token.target) : -1;
-  lane.find_target(p, place, rank);
-  if (place < 0 || !(wanted || lane.target != kElsewhere)) return {};
-  return Lane::peek(p, row, place);
+// Tells the portion where its token's target is. Returns the target's logit if it is `wanted`.
+template <class Portion, class Token>
+FO_DEVICE typename Portion::Stored meet_target(const typename Portion::P& p, const Cursor& row,
+                                               const Token& token, int rank, Portion& portion,
+                                               bool wanted) {
+  const int64_t place = token.counted ? Portion::S::fo_place_of(&p.rules, token.target) : -1;
+  portion.find_target(p, place, rank);
+  if (place < 0 || !(wanted || portion.target != kElsewhere)) return {};
+  return Portion::peek(p, row, place);
 }
 
-template <class Lane>
-constexpr Lane* kKind = nullptr;
+template <class Portion>
+constexpr Portion* kKind = nullptr;
 
-// Calls start(a null pointer to the lane that the plan names, the kernel's arguments).
+// Calls start(a null pointer to the portion that the plan names, the kernel's arguments).
 template <class Start>
-bool with_lane(const fo_token_job& job, const fo_token_plan& plan, const fo_launch& where,
-               Start start) {
-  if (job.slices.wide)
-    return start(kKind<SingleLane<double>>, make_token_params<double>(job, plan, where));
+bool with_portion(const fo_token_job& job, const fo_plan& plan, const fo_launch& where,
+                  Start start) {
+  if (job.operands.wide)
+    return start(kKind<SinglePortion<double>>, make_token_params<double>(job, plan, where));
   const auto p = make_token_params<float>(job, plan, where);
   const auto vectors = [&](auto type) {
     using T = decltype(type);
-    if (plan.teams.access == FO_VECTOR) return start(kKind<VectorLane<T, true>>, p);
-    return start(kKind<VectorLane<T, false>>, p);
+    if (plan.access == FO_VECTOR) return start(kKind<VectorPortion<T, true>>, p);
+    return start(kKind<VectorPortion<T, false>>, p);
   };
-  const fo_dtype dtype = job.slices.dtype[FO_LOGITS];
-  if (plan.teams.access == FO_GENERAL) return start(kKind<SingleLane<float>>, p);
-  if (plan.teams.access == FO_SCALAR) return start(kKind<SingleLane<float, true>>, p);
+  const fo_dtype dtype = job.operands.dtype[FO_LOGITS];
+  if (plan.access == FO_GENERAL) return start(kKind<SinglePortion<float>>, p);
+  if (plan.access == FO_SCALAR) return start(kKind<SinglePortion<float, true>>, p);
   return dtype == FO_F16    ? vectors(Half())
          : dtype == FO_BF16 ? vectors(BFloat())
                             : vectors(float());

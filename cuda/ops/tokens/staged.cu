@@ -45,8 +45,8 @@ class Stage {
       const Cursor own = cursor(token);
       prefetch(own.at[FO_INDEX]);
       if (!p_.rules.differentiates) continue;
-      prefetch(own.at[FO_STATS]);
-      prefetch(own.at[FO_STATS] + p_.rules.stats_step);
+      prefetch(own.at[FO_TOKEN_STATS]);
+      prefetch(own.at[FO_TOKEN_STATS] + p_.rules.stats_step);
     }
     wait_for_own_copies();
     sync_block();  // or a thread reads a token that its neighbours are still copying in
@@ -117,7 +117,7 @@ struct StagedStrip {
 
 template <class T>
 FO_KERNEL(4)
-void staged_statistics_kernel(FO_PARAMS(P) p) {
+void staged_tokens_forward_kernel(FO_PARAMS(P) p) {
   const Stage<T> stage(p);
   wait_for_earlier_kernels();
   stage.copy_in();
@@ -155,7 +155,7 @@ void staged_statistics_kernel(FO_PARAMS(P) p) {
 
 template <class T>
 FO_KERNEL(4)
-void staged_gradient_kernel(FO_PARAMS(P) p) {
+void staged_tokens_backward_kernel(FO_PARAMS(P) p) {
   const Stage<T> stage(p);
   wait_for_earlier_kernels();
   stage.copy_in();
@@ -187,19 +187,19 @@ void staged_gradient_kernel(FO_PARAMS(P) p) {
 
 template <class T>
 bool start_staged(const P& p, const fo_plan& plan, const fo_launch& where, fo_error* error) {
-  const auto start = p.rules.differentiates ? launch<staged_gradient_kernel<T>, P>
-                                            : launch<staged_statistics_kernel<T>, P>;
+  const auto start = p.rules.differentiates ? launch<staged_tokens_backward_kernel<T>, P>
+                                            : launch<staged_tokens_forward_kernel<T>, P>;
   return start(p, shape_of(plan), where, error);
 }
 
 }  // namespace fo
 
-bool fo_cuda_tokens_staged(const fo_token_job* job, const fo_token_plan* plan,
-                           const fo_launch* where, fo_error* error) {
+bool fo_cuda_tokens_staged(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
+                           fo_error* error) {
   using namespace fo;
   const P p = make_token_params<float>(*job, *plan, *where);
-  const fo_dtype dtype = job->slices.dtype[FO_LOGITS];
-  if (dtype == FO_F16) return start_staged<Half>(p, plan->teams, *where, error);
-  if (dtype == FO_BF16) return start_staged<BFloat>(p, plan->teams, *where, error);
-  return start_staged<float>(p, plan->teams, *where, error);
+  const fo_dtype dtype = job->operands.dtype[FO_LOGITS];
+  if (dtype == FO_F16) return start_staged<Half>(p, *plan, *where, error);
+  if (dtype == FO_BF16) return start_staged<BFloat>(p, *plan, *where, error);
+  return start_staged<float>(p, *plan, *where, error);
 }

@@ -1,4 +1,4 @@
-// The arithmetic on a strip: some logits of one token that a thread holds.
+// core/token_rules.h on a strip: some logits of one token that a thread holds.
 //
 // The usual options get straight code, chosen once a strip. The rest share one general form.
 // Bit i of `present` says that logit i exists and, in a sum, is not the target. Others are -inf.
@@ -74,14 +74,13 @@ struct Strips : Rules<Real> {
     if (!kUsual && kFrom16Bits && r.softcap != 0 && r.softcap <= kLargestRoughCap) {
       const Real rate = 2 * 1.4426950408889634F * token.scale * r.inverse_softcap;
       FO_UNROLL for (int i = 0; i < kCount; ++i) {
-        const bool absent = logits[i] == -INFINITY;
         const Real squashed = 1 - 2 * reciprocal(1 + exp2_approx(logits[i] * rate));
-        slopes[i] = absent ? 0 : 1 - squashed * squashed;
-        scores[i] = absent ? logits[i] : rounded_product(r.softcap, squashed);
+        scores[i] = R::fo_capped_score(&r, logits[i], squashed, &slopes[i]);
       }
     } else if (!kUsual && r.softcap != 0) {
       FO_UNROLL for (int i = 0; i < kCount; ++i) {
-        scores[i] = R::fo_capped_score(&r, token.scale, logits[i], &slopes[i]);
+        const Real squashed = tanh(R::fo_cap_argument(&r, token.scale, logits[i]));
+        scores[i] = R::fo_capped_score(&r, logits[i], squashed, &slopes[i]);
       }
     } else {
       FO_UNROLL for (int i = 0; i < kCount; ++i) {
@@ -117,19 +116,18 @@ struct Strips : Rules<Real> {
   template <class Write>
   static FO_DEVICE void differentiate_usual(const Options& r, const Token& token, const Map& map,
                                             Write write) {
-    const Real flat = map.flat * token.scale;
-    const auto distance_of = [&](Real logit) {
-      return rounded_product(logit, token.scale) - map.max;
+    Map scaled = map;  // spares each logit the chain rule's product
+    scaled.flat *= token.scale;
+    scaled.slope *= token.scale;
+    scaled.share *= token.scale;
+    const auto gradient_of = [&](Real logit, bool entropy) {
+      return R::fo_class_gradient(&scaled, rounded_product(logit, token.scale), 1, entropy,
+                                  !entropy);
     };
     if (r.entropy) {
-      const Real slope = map.slope * token.scale;
-      write([&](Real logit) {
-        const Real distance = distance_of(logit);
-        return exponential(distance) * (flat + slope * R::fo_finite_distance(distance));
-      });
+      write([&](Real logit) { return gradient_of(logit, true); });
     } else {
-      const Real share = map.share * token.scale;
-      write([&](Real logit) { return exponential(distance_of(logit)) * flat - share; });
+      write([&](Real logit) { return gradient_of(logit, false); });
     }
   }
 
@@ -141,9 +139,7 @@ struct Strips : Rules<Real> {
     Real slopes[kCount];
     score(r, token, logits, gradients, slopes);
     FO_UNROLL for (int i = 0; i < kCount; ++i) {
-      const Real distance = gradients[i] - map.max;
-      const Real factor = map.flat + map.slope * R::fo_finite_distance(distance);
-      gradients[i] = (exponential(distance) * factor - map.share * weight_at(i)) * slopes[i];
+      gradients[i] = R::fo_class_gradient(&map, gradients[i], weight_at(i), true, true) * slopes[i];
     }
     Real scale_gradient = 0;
     if (sums_gradient(r)) {

@@ -13,7 +13,7 @@ struct TotalParams {
 // One block adds the totals up in a fixed order.
 template <class Real>
 FO_KERNEL(1)
-void total_kernel(FO_PARAMS(TotalParams<Real>) p) {
+void tokens_total_kernel(FO_PARAMS(TotalParams<Real>) p) {
   constexpr int kInFlight = 16;
   double sums[2] = {0, 0};
   wait_for_earlier_kernels();
@@ -33,20 +33,20 @@ void total_kernel(FO_PARAMS(TotalParams<Real>) p) {
 }
 
 template <class Real>
-bool start_total(const fo_token_job& job, const fo_token_plan& plan, const fo_launch& where,
+bool start_total(const fo_token_job& job, const fo_plan& plan, const fo_launch& where,
                  fo_error* error) {
   const TotalParams<Real> p = {Rules<Real>::fo_make_rules(&job),
                                static_cast<char*>(where.workspace) + plan.totals_offset,
                                plan.totals};
   const LaunchShape one_block = {1, FO_MAX_THREADS, FO_MAX_THREADS * sizeof(double), 1,
-                                 plan.teams.early_launch};
-  return launch<total_kernel<Real>>(p, one_block, where, error);
+                                 plan.early_launch};
+  return launch<tokens_total_kernel<Real>>(p, one_block, where, error);
 }
 
 }  // namespace fo
 
-bool fo_cuda_token_total(const fo_token_job* job, const fo_token_plan* plan, const fo_launch* where,
-                         fo_error* error) {
-  return (job->slices.wide ? fo::start_total<double> : fo::start_total<float>)(*job, *plan, *where,
-                                                                               error);
+bool fo_cuda_tokens_total(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
+                          fo_error* error) {
+  return (job->operands.wide ? fo::start_total<double> : fo::start_total<float>)(*job, *plan,
+                                                                                 *where, error);
 }

@@ -1,6 +1,6 @@
 """The parts of PyTorch that csrc/python/pytorch.c calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,25 +17,25 @@ def workspace(like: Tensor, size: int) -> Tensor:
     return like.new_empty(size, dtype=torch.uint8)
 
 
-def bind(applies: tuple[Callable[..., Any], ...]) -> None:
+def bind(applies: Mapping[str, Callable[..., Any]]) -> None:
+    """`applies` has the `apply` of each shortcut's autograd.Function, by the operator's name."""
     _C.bind_torch(
-        (
-            Tensor,
-            torch.nn.Parameter,
-            private.INTERCEPTORS,
-            private.FORWARD_AD_GLOBALS,
-            torch.is_grad_enabled,
-            torch.is_autocast_enabled,
-            private.has_storage,
-            Tensor.is_neg,
-            private.current_cuda_device,
-            private.empty_strided("cpu"),
-            private.empty_strided("cuda"),
-            workspace,
-            *applies,
-            KERNEL_DTYPES,
-            private.FORWARD_LEVEL_NAME,
-            "is_meta",
-            "requires_grad",
-        )
+        tensor_type=Tensor,
+        parameter_type=torch.nn.Parameter,
+        interceptors=private.INTERCEPTORS,
+        forward_ad_globals=private.FORWARD_AD_GLOBALS,
+        forward_level_name=private.FORWARD_LEVEL_NAME,
+        is_grad_enabled=torch.is_grad_enabled,
+        is_autocast_enabled=torch.is_autocast_enabled,
+        has_storage=private.has_storage,
+        is_neg=Tensor.is_neg,
+        current_device=private.current_cuda_device,
+        empty_cpu=private.empty_strided("cpu"),
+        empty_cuda=private.empty_strided("cuda"),
+        workspace=workspace,
+        float16=torch.float16,
+        bfloat16=torch.bfloat16,
+        float32=torch.float32,
+        float64=torch.float64,
+        **{f"apply_{name}": apply for name, apply in applies.items()},
     )

@@ -94,7 +94,7 @@ def wrote_directly(operator: SliceOperator, request: Request, out: Tensor) -> bo
     outs.prepare([("out", out, spec.result_shape(operator, shape, dims, keepdim))], floats)
     if not (request.has_kernel() and outs.can_write_directly([out], [*floats, scores.mask])):
         return False
-    getattr(_C, operator.binding)(workspace, None, *scores, dims, *operator.binding_options, out)
+    getattr(_C, operator.name)(workspace, None, *scores, dims, *operator.binding_options, out)
     torch.autograd.graph.increment_version(out)
     return True
 

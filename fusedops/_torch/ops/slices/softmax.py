@@ -58,7 +58,8 @@ def _allocate(call: Forward) -> Any:
 
 
 def _launch(call: Forward, result: Tensor) -> None:
-    _C.softmax(workspace, None, *call.scores, call.dims, call.log, result)
+    binding = _C.log_softmax if call.log else _C.softmax
+    binding(workspace, None, *call.scores, call.dims, result)
 
 
 def _infinite_slope(input: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -115,9 +116,8 @@ def _allocate_gradient(call: Backward) -> Tensor:
 
 def _launch_gradient(call: Backward, out: Tensor) -> None:
     result, mask, dims, log, upstream, factor = call
-    _C.softmax_backward(
-        workspace, None, result, mask, dims, log, upstream, factor.tensor, factor.number, out
-    )
+    binding = _C.log_softmax_backward if log else _C.softmax_backward
+    binding(workspace, None, result, mask, dims, upstream, factor.tensor, factor.number, out)
 
 
 def _composed_gradient(call: Backward) -> Tensor:

@@ -1,4 +1,9 @@
 // The copies and sums of a linear form: see core/linear_jobs.h.
+#include "core/integers.h"
+#include "core/linear_jobs.h"
+#include "core/linear_rules.h"
+#include "cpu/vector/access.h"
+#include "cpu/vector/threads.h"
 
 enum { COPIED_RUN = 1 << 14 };  // elements of a row that a thread takes at once
 
@@ -49,12 +54,13 @@ static void copy_runs(int64_t begin, int64_t end, void* context) {
   }
 }
 
-static void run_copy(const fo_copy_job* job) {
+bool KERNEL(copy)(const fo_copy_job* job) {
   double factor = 1;
   if (job->factor.data) fo_read_run(&factor, 1, job->factor.data, 0, job->factor.dtype);
-  if (factor == 1 && job->from.matrix.data == job->to.data) return;
+  if (factor == 1 && job->from.matrix.data == job->to.data) return true;
   row_copy copy = {job, (real)factor, fo_ceil_div(job->to.columns, COPIED_RUN)};
   in_parallel(job->rows * copy.runs, fo_min(job->to.columns, COPIED_RUN), copy_runs, &copy);
+  return true;
 }
 
 // Of up to STRIP rows, and a vector of columns.
@@ -96,8 +102,9 @@ static void sum_columns(int64_t begin, int64_t end, void* context) {
   }
 }
 
-static void run_column_sums(const fo_column_sum_job* job) {
+bool KERNEL(column_sums)(const fo_column_sum_job* job) {
   fo_column_sum_job own = *job;
   const int64_t width = (int64_t)STRIP * LANES;
   in_parallel(fo_ceil_div(own.values.columns, width), own.values.rows * width, sum_columns, &own);
+  return true;
 }

@@ -1,4 +1,6 @@
 // The passes over logits. The tokens are cut into a few tasks, whose totals are added in order.
+#include "cpu/ops/tokens/plain_losses.h"
+#include "cpu/vector/threads.h"
 
 enum { MOST_TASKS = 512 };
 
@@ -13,59 +15,63 @@ typedef struct {
 } token_run;
 
 INLINE void open_group(const token_run* run, int64_t index, token_group* g) {
-  const fo_job* job = run->walk.job;
+  const fo_operands* operands = run->walk.operands;
   g->walk = &run->walk;
   g->rules = &run->rules;
   g->scale = SPLAT(run->rules.scale);
-  g->count = find_unit(&job->layout, run->width, index, &g->start);
+  g->count = find_unit(&operands->layout, run->width, index, &g->start);
 }
 
 INLINE void open_tokens(token_group* g) {
-  const fo_job* job = g->walk->job;
+  const fo_operands* operands = g->walk->operands;
   for (int i = 0; i < g->count; ++i) {
-    const position at = stepped(g->start, &job->layout.kept[0], i);
+    const position at = stepped(g->start, &operands->layout.kept[0], i);
     // An absent operand's strides are 0.
-    for (int operand = 0; operand < FO_OPERANDS; ++operand)
-      g->at[i][operand] = pointer((intptr_t)job->data[operand] + at.offset[operand]);
+    for (int operand = 0; operand < OPERANDS; ++operand)
+      g->at[i][operand] = pointer((intptr_t)operands->data[operand] + at.offset[operand]);
     g->tokens[i] = fo_open_token(g->rules, g->at[i]);
     g->places[i] = g->tokens[i].counted ? fo_place_of(g->rules, g->tokens[i].target) : -1;
-    if (!g->rules->has[FO_SCALE]) continue;
+    if (!g->rules->has[FO_TOKEN_SCALE]) continue;
     g->scale = i == 0 ? SPLAT(g->tokens[i].scale) : g->scale;
     g->scale[i] = g->tokens[i].scale;
   }
 }
 
 // Token i's state ends in lane i.
-static lane_states sum_group(const token_group* g) {
+static lane_token_state sum_group(const token_group* g) {
   if (g->walk->across) return states_of(g, 0, g->walk->strips);
-  lane_states lanes = states_of(g, 0, g->count > 0 && g->tokens[0].counted ? g->walk->strips : 0);
-  lanes = restated(lanes, SPLAT(largest_lane(lanes.max)), g->rules->entropy);
-  return (lane_states){lanes.max, SPLAT(sum_of_lanes(lanes.sum)), SPLAT(sum_of_lanes(lanes.moment)),
-                       SPLAT(sum_of_lanes(lanes.mass))};
+  lane_token_state lanes =
+      states_of(g, 0, g->count > 0 && g->tokens[0].counted ? g->walk->strips : 0);
+  lanes = lane_restate(lanes, SPLAT(largest_lane(lanes.max)), g->rules->entropy);
+  return (lane_token_state){lanes.max, SPLAT(sum_of_lanes(lanes.sum)),
+                            SPLAT(sum_of_lanes(lanes.moment)), SPLAT(sum_of_lanes(lanes.mass))};
 }
 
 static void differentiate_group(const token_group* g, const fo_token_stats* stats) {
   const fo_rules* r = g->rules;
   fo_token_map maps[LANES];
   real logits[LANES];  // of the targets, which a gradient in place writes over
-  lane_maps lanes = {.max = {0}};
+  lane_token_map lanes;
+  vec counted = SPLAT(g->tokens->counted);
   for (int i = 0; i < g->count; ++i) {
     maps[i] = fo_make_map(r, g->at[i], g->tokens[i], stats[i]);
     logits[i] = g->places[i] < 0 ? 0 : fo_logit_at(r, g->at[i], g->places[i]);
     if (i == 0) {
-      lanes = (lane_maps){SPLAT(maps->max), SPLAT(maps->flat), SPLAT(maps->slope),
-                          SPLAT(maps->share), SPLAT(g->tokens->counted)};
+      lanes.max = SPLAT(maps->max);
+      lanes.flat = SPLAT(maps->flat);
+      lanes.slope = SPLAT(maps->slope);
+      lanes.share = SPLAT(maps->share);
       continue;
     }
     lanes.max[i] = maps[i].max;
     lanes.flat[i] = maps[i].flat;
     lanes.slope[i] = maps[i].slope;
     lanes.share[i] = maps[i].share;
-    lanes.counted[i] = g->tokens[i].counted;
+    counted[i] = g->tokens[i].counted;
   }
   lane_sums of_scale = {.sum = {0}};
   for (int64_t index = 0; index < g->walk->strips; ++index) {
-    const vec added = differentiate_strip(g, &lanes, index);
+    const vec added = differentiate_strip(g, &lanes, counted, index);
     if (r->extras.scale_gradient) add_to_sums(&of_scale, added);
   }
   of_scale.sum += of_scale.lost;
@@ -82,16 +88,16 @@ static void differentiate_group(const token_group* g, const fo_token_stats* stat
   }
 }
 
-static void run_group(fo_token_pass pass, const token_group* g, double* totals) {
+static void run_group(const fo_token_pass* pass, const token_group* g, double* totals) {
   const fo_rules* r = g->rules;
   fo_token_stats stats[LANES];
-  lane_states lanes = {.max = {0}};
-  if (pass != FO_TOKENS_GRADIENT && !r->finishes) lanes = sum_group(g);
+  lane_token_state lanes = {.max = {0}};
+  if (pass->sums) lanes = sum_group(g);
   leave_vectors();  // the rules call the C library
   for (int i = 0; i < g->count; ++i) {
     const fo_token token = g->tokens[i];
     char* const* at = g->at[i];
-    if (pass == FO_TOKENS_GRADIENT) {
+    if (!pass->sums && !pass->merges) {
       stats[i] = fo_read_stats(r, at);
       continue;
     }
@@ -104,14 +110,14 @@ static void run_group(fo_token_pass pass, const token_group* g, double* totals) 
       if (g->places[i] >= 0)
         score = fo_target_score(r, token, fo_logit_at(r, at, g->places[i]), &others);
     }
-    if (fo_makes_results(pass)) {
+    if (pass->makes_results) {
       const fo_token_total total = fo_write_results(r, at, token, others, score, 0, 1);
       totals[0] += total.loss;
       totals[1] += total.weight;
       continue;
     }
     fo_write_partial(r, at, token, others, score, 0, 1);
-    if (pass == FO_TOKENS_FUSED) stats[i] = fo_add_target(r, token, others, score);
+    if (pass->differentiates) stats[i] = fo_add_target(r, token, others, score);
   }
   if (r->differentiates) differentiate_group(g, stats);
 }
@@ -124,8 +130,8 @@ static void run_groups(const token_run* run, int64_t first, int64_t count, doubl
     open_group(run, first, &g);
     if (!run->is_plain) {
       open_tokens(&g);
-      run_group(run->pass, &g, halves[0]);
-    } else if (run->pass == FO_TOKENS_FORWARD) {
+      run_group(&run->pass, &g, halves[0]);
+    } else if (run->pass.makes_results) {
       write_plain_losses(&g, halves[0]);
     } else {
       write_plain_gradients(&g);
@@ -145,17 +151,18 @@ static void run_token_tasks(int64_t begin, int64_t end, void* context) {
   }
 }
 
-static void run_tokens(const fo_token_job* job) {
+bool KERNEL(tokens)(const fo_token_job* job) {
   token_run run;
-  run.walk = start_walk(&job->slices);
+  run.walk = start_walk(&job->operands);
   run.rules = fo_make_rules(job);
-  run.pass = job->options.pass;
-  run.is_plain = is_plain_loss(&run.walk, &run.rules, run.pass);
+  run.pass = job->pass;
+  run.is_plain = is_plain_loss(&run.walk, &run.rules);
   run.width = run.walk.across ? LANES : 1;
-  run.groups = count_units(&job->slices.layout, run.width);
+  run.groups = count_units(&job->operands.layout, run.width);
   run.groups_a_task = fo_max(fo_ceil_div(run.groups, MOST_TASKS), 1);
   int64_t tasks = fo_ceil_div(run.groups, run.groups_a_task);
-  const int64_t elements = run.groups_a_task * run.width * (run.rules.width + 64);
+  const int64_t elements =
+      run.groups_a_task * run.width * (run.rules.width + FO_LOGITS_FOR_A_TOKEN);
   run.totals[0][0] = run.totals[0][1] = 0;
   in_parallel(tasks, elements, run_token_tasks, &run);
   for (; tasks > 1; tasks -= tasks / 2) {
@@ -164,4 +171,5 @@ static void run_tokens(const fo_token_job* job) {
   }
   if (job->extras.total) fo_write_total(&run.rules, run.totals[0][0], run.totals[0][1]);
   leave_vectors();
+  return true;
 }

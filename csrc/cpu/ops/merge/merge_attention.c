@@ -1,4 +1,12 @@
-// merge_attention. The weights of neighbouring rows are found together, a lane each.
+// merge_attention and its gradient. The weights of neighbouring rows are found together, a lane
+// each.
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "core/integers.h"
+#include "core/merge_job.h"
+#include "cpu/vector/access.h"
+#include "cpu/vector/threads.h"
 
 enum { HEAD_VECTORS = 4, PARTS_ON_THE_STACK = 32 };
 
@@ -183,12 +191,12 @@ static void merge_units(int64_t begin, int64_t end, void* context) {
     r.rows = (int)fo_min(run->line - r.index[0], LANES);
     int64_t outer = unit / run->units_a_line;
     for (int d = 1; d < job->ndim; outer /= job->table[d++]) r.index[d] = outer % job->table[d];
-    (job->backward ? merge_backward : merge_forward)(&r);
+    (job->op.is_gradient ? merge_backward : merge_forward)(&r);
   }
   free(many);
 }
 
-static bool run_merge(const fo_merge_job* job) {
+bool KERNEL(merge)(const fo_merge_job* job) {
   if (job->rows == 0) return true;
   const int64_t line = job->ndim > 0 ? job->table[0] : 1;
   merge_run run = {job, line, fo_ceil_div(line, LANES), false};

@@ -1,8 +1,0 @@
-#include "cpu/kernels.h"
-
-#if defined(__aarch64__)
-#define FO_REAL_BYTES 4
-#define FO_KERNELS fo_neon_fp32
-#include "cpu/isa/neon.h"
-#include "cpu/vector/kernels.h"
-#endif

@@ -1,0 +1,112 @@
+// core/token_rules.h twice: for one token as fo_NAME, and for a token in each lane as lane_NAME.
+#ifndef FUSEDOPS_CPU_OPS_TOKENS_RULES_H
+#define FUSEDOPS_CPU_OPS_TOKENS_RULES_H
+
+#include "core/token_job.h"
+#include "cpu/vector/access.h"
+
+typedef real fo_real;
+#define FO_RULE static inline
+#define FO_STATS_DTYPE(r) REAL_DTYPE
+#define FO_ROLLED
+#define fo_exp exp
+#define fo_inverse(x) (1 / (x))
+#define fo_product(a, b) ((a) * (b))
+#define fo_read_index fo_load_index
+
+INLINE real fo_read(const char* from, int dtype) {
+  real value;
+  if (dtype != REAL_DTYPE) return read_converted(from, 0, dtype, 1)[0];
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void fo_write(char* to, int dtype, real value) {
+  if (dtype == REAL_DTYPE) {
+    memcpy(to, &value, sizeof value);
+  } else {
+    write_converted(to, 0, dtype, 1, SPLAT(value));
+  }
+}
+
+#include "core/token_steps.h"
+
+#undef FO_RULE
+#undef FO_ALL
+#undef FO_SELECT
+#undef fo_exp
+#undef fo_log1p
+#undef fo_larger
+#undef fo_smaller
+#undef fo_fma
+#undef fo_multiply_add
+#define FO_RULE INLINE
+#define FO_ALL SPLAT
+#define FO_SELECT CHOOSE
+#define fo_exp exponential
+#define fo_log1p log_of_one_plus
+#define fo_larger larger
+#define fo_smaller smaller
+#define fo_fma fused
+#define fo_multiply_add fused
+
+// C has no templates. A name that is missing here fails to compile, as defined twice.
+#define fo_real vec
+#define fo_truth __typeof__((vec){0} == 0)
+#define fo_token lane_token
+#define fo_token_state lane_token_state
+#define fo_token_stats lane_token_stats
+#define fo_token_map lane_token_map
+#define fo_token_logs lane_token_logs
+#define fo_scaled_score lane_scaled_score
+#define fo_cap_argument lane_cap_argument
+#define fo_capped_score lane_capped_score
+#define fo_finite_distance lane_finite_distance
+#define fo_restate lane_restate
+#define fo_merge_states lane_merge_states
+#define fo_add_target lane_add_target
+#define fo_take_logs lane_take_logs
+#define fo_logprob lane_logprob
+#define fo_entropy lane_entropy
+#define fo_smoothing_share lane_smoothing_share
+#define fo_loss lane_loss
+#define fo_open_map lane_open_map
+#define fo_map_loss lane_map_loss
+#define fo_map_logprob lane_map_logprob
+#define fo_map_lse_and_entropy lane_map_lse_and_entropy
+#define fo_close_map lane_close_map
+#define fo_class_gradient lane_class_gradient
+#define fo_named_gradient lane_named_gradient
+#define fo_scale_term lane_scale_term
+#define fo_token_total lane_token_total
+#include "core/token_rules.h"
+#undef fo_real
+#undef fo_truth
+#undef fo_token
+#undef fo_token_state
+#undef fo_token_stats
+#undef fo_token_map
+#undef fo_token_logs
+#undef fo_scaled_score
+#undef fo_cap_argument
+#undef fo_capped_score
+#undef fo_finite_distance
+#undef fo_restate
+#undef fo_merge_states
+#undef fo_add_target
+#undef fo_take_logs
+#undef fo_logprob
+#undef fo_entropy
+#undef fo_smoothing_share
+#undef fo_loss
+#undef fo_open_map
+#undef fo_map_loss
+#undef fo_map_logprob
+#undef fo_map_lse_and_entropy
+#undef fo_close_map
+#undef fo_class_gradient
+#undef fo_named_gradient
+#undef fo_scale_term
+#undef fo_token_total
+
+#endif

@@ -1,0 +1,64 @@
+// Running sums in each lane.
+#ifndef FUSEDOPS_CPU_VECTOR_SUMS_H
+#define FUSEDOPS_CPU_VECTOR_SUMS_H
+
+#include "cpu/vector/walk.h"
+
+// In each lane, the largest element and the sum of the others' terms, which beside its own term of
+// 1 would be lost. `lost` is what rounding has taken from a long sum.
+typedef struct {
+  vec max, sum, lost;
+} lane_sums;
+
+INLINE void add_to_sums(lane_sums* state, vec sum) {
+  const vec total = state->sum + sum;
+  const vec taken = total - state->sum;
+  const vec lost = state->lost + ((state->sum - (total - taken)) + (sum - taken));
+  state->sum = total;
+  state->lost = CHOOSE(magnitude(total) < INFINITY, lost, SPLAT(0));
+}
+
+// `sum` is against `top`, which is at least the state's maximum.
+INLINE void raise_sums(lane_sums* state, vec top, vec sum) {
+  const vec shrink = exponential(finite_top(state->max) - finite_top(top));
+  *state = (lane_sums){top, state->sum * shrink, state->lost * shrink};
+  add_to_sums(state, sum);
+}
+
+INLINE void merge_sums(lane_sums* state, lane_sums other) {
+  const vec top = larger(other.max, state->max);
+  const vec shrink = exponential(finite_top(other.max) - finite_top(top));
+  const vec beaten = exponential(smaller(other.max, state->max) - finite_top(top));
+  raise_sums(state, top, fused(other.sum + other.lost, shrink, beaten));
+}
+
+// Of one slice that lies along the lanes. Each lane gets the total.
+INLINE lane_sums unite_max_rest(lane_sums own) {
+  const vec top = SPLAT(largest_lane(own.max));
+  const vec distance = own.max - finite_top(top);
+  const vec sum = own.sum + own.lost;
+  const real others = sum_of_lanes(CHOOSE(distance == 0, sum, (1 + sum) * exponential(distance)));
+  const real holders = sum_of_lanes(CHOOSE(distance == 0, SPLAT(1), SPLAT(0)));
+  return (lane_sums){top, SPLAT(holders > 1 ? others + (holders - 1) : others), {0}};
+}
+
+// Each element meets the largest so far, and the smaller of the two gives a term.
+INLINE void absorb_values(const vec* values, int count, bool is_first, lane_sums* state) {
+  vec terms[STRIP];
+  vec top = is_first ? SPLAT(-INFINITY) : state->max;
+  for (int k = 0; k < count; ++k) {
+    terms[k] = smaller(values[k], top);
+    top = larger(values[k], top);
+  }
+  // The first of all meets -inf, and needs no exponential.
+  if (is_first) terms[0] = larger(SPLAT(0), terms[0]);
+  const vec shift = finite_top(top);
+  for (int k = is_first; k < count; ++k) terms[k] = exponential(terms[k] - shift);
+  if (is_first) {
+    *state = (lane_sums){top, sum_of(terms, count), {0}};
+  } else {
+    raise_sums(state, top, sum_of(terms, count));
+  }
+}
+
+#endif

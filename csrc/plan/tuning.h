@@ -1,0 +1,162 @@
+// Every threshold that was found by measurement, with its reason. Any value gives right results.
+// The GPU's were measured on Hopper. What the kernels are compiled for is in plan/plan.h.
+#ifndef FUSEDOPS_PLAN_TUNING_H
+#define FUSEDOPS_PLAN_TUNING_H
+
+// The card's memory.
+enum {
+  FO_CACHE_LINE = 128,
+  FO_SECTOR = 32,
+  FO_BANKS = 32,  // of shared memory
+  FO_BANK_BYTES = 4,
+  FO_RESERVED_SHARED = 1024,  // that the driver takes from a multiprocessor for each block
+};
+
+// Blocks, and the choice of a strategy: plan/slices.c and plan/access.c.
+enum {
+  // Where nothing asks for more, since a multiprocessor refills sooner with small blocks.
+  FO_SMALL_BLOCK = 128,
+  // The packed strategy's, whose barriers keep a whole block waiting, and the least for short rows.
+  FO_SMALLEST_BLOCK = 64,
+  // Blocks that move less than this can't be started fast enough.
+  FO_BYTES_A_BLOCK = 8 << 10,
+  // Up to this many slices, delay matters more than bandwidth: a thread for each.
+  FO_TINY_SLICES = 16384,
+  // Rows of fewer elements than this leave a team nothing to share.
+  FO_SHORTEST_ROW = 8,
+  // A short row's writes go faster in runs of 64 bytes, even at half the work a thread.
+  FO_LANES_FOR_WRITES = 4,
+  // Below this many columns, rounding a line up to whole warps would idle too many threads.
+  FO_WARP_SPACED_COLUMNS = 1024,
+};
+
+// The packed strategy: plan/packed.c. Lengths are in bytes.
+enum {
+  // Short rows that end inside a pack go faster here, and so do shorter ones that are written and
+  // end inside a sector. Unaligned writes gain up to the largest group.
+  FO_LONGEST_UNALIGNED_ROW = 1024,
+  FO_LONGEST_ROW_OFF_SECTOR = 400,
+  FO_LARGEST_GROUP = 2048,
+  // Shorter lines waste most of each load in the columns strategy.
+  FO_SHORTEST_LINE = 64,
+  // Many blocks of this size fit a multiprocessor, so that some copy while others compute.
+  FO_PACKED_BLOCK_BYTES = 10 << 10,
+  // For a lane, more than the first leaves too few warps, and less than the last too little work.
+  // Above the second, more lanes pay even if they spare no bank conflict.
+  FO_MOST_A_LANE = 520,
+  FO_PLENTY_A_LANE = 260,
+  FO_FEWEST_A_LANE = 24,
+  // Up to this many turns of shared memory for a load cost less than more lanes do.
+  FO_BEARABLE_CONFLICTS = 3,
+};
+
+// Teams, in the rows and columns strategies: plan/teams.c.
+enum {
+  // A thread's set-up costs about as much as one tile, so it should have two or more.
+  FO_FEWEST_TILES = 2,
+  // A general tile is half as long, and each operand adds to the set-up.
+  FO_FEWEST_GENERAL_TILES = 8,
+  FO_FEWEST_GENERAL_TILES_HELD = 4,
+  // From saved stats, a thread in columns first reads those of several slices.
+  FO_FEWEST_COLUMN_TILES_TO_MAP = 4,
+  // Runs of less than 64 bytes a team and access leave L2 too many requests.
+  FO_FEWEST_VECTOR_LANES = 4,
+  FO_FEWEST_SCALAR_LANES = 8,
+  // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
+  FO_ROW_TILES_TO_REDUCE = 8,
+  FO_COLUMN_TILES_TO_REDUCE = 64,
+  FO_COLUMN_BYTES_TO_HOLD = 256,
+  // Single elements keep a multiprocessor waiting, so a last, thin wave of long blocks costs more.
+  FO_SPACED_COLUMN_TILES_TO_REDUCE = 16,
+  // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
+  // a multiprocessor on Hopper. Half of it in twice the blocks takes 5 to 12% longer.
+  FO_ROW_BYTES_TO_HOLD = 128 << 10,
+  // Of a longer share, too little fits shared memory to be worth the blocks that it keeps out.
+  FO_ROW_BYTES_TO_STREAM = 256 << 10,
+  // Blocks that share a multiprocessor's memory, so that one loads while the other stores.
+  FO_CACHING_BLOCKS = 2,
+  // Just past the largest cluster, it still pays to leave one part in this many to L2.
+  FO_PARTS_HELD_FOR_ONE_IN_L2 = 8,
+  // Threads of this many tiles are split further if their waves leave a sixth of the chip idle.
+  FO_TILES_OF_A_LONG_BLOCK = 16,
+  FO_IDLE_PART_OF_A_THIN_WAVE = 6,
+  // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
+  FO_CLUSTERED_BLOCKS_A_MULTIPROCESSOR = 2,
+  // On logits, clusters of this size pack worse still, and take 6% longer than those of one more.
+  FO_AWKWARD_CLUSTER = 3,
+  // With less for each thread than this, a grid's second launch costs more than it spreads.
+  FO_TILES_WORTH_A_GRID = 8,
+  // Long columns that make fewer waves than this go to one grid. With this many splits each, it is
+  // nearly full.
+  FO_WAVES_WITHOUT_A_GRID = 4,
+  FO_FEWEST_GRID_SPLITS = 4,
+  // A long column's team is at most this tall, so that its block reads wide runs.
+  FO_GRID_COLUMN_LANES = 8,
+  // The most partial states that a lane of a grid's first block should merge, one after another.
+  FO_PARTIALS_A_LANE = 16,
+  // Columns too tall for one block pay for each state that they merge, so threads hold more, as
+  // long as that leaves enough waves of blocks.
+  FO_TALL_COLUMN_BYTES = 576,
+  FO_TALLEST_COLUMN_BYTES = 832,
+  FO_TALL_COLUMN_WAVES = 2,
+};
+
+// Passes over logits: plan/tokens.c.
+enum {
+  // Below this many bytes, one thread takes a token and L1 gathers its reads.
+  FO_SHORTEST_SHARED_TOKEN = 96,
+  // A thread's set-up costs about as much as two tiles, and with a result to write, four.
+  FO_BACKWARD_TILES = 3,
+  FO_FORWARD_TILES = 16,
+  // Short tokens get from 2 to 8 lanes even so, of this many tiles, for the sake of longer runs.
+  FO_SHORT_FORWARD_TILES = 4,
+  FO_FEWEST_FORWARD_LANES = 2,
+  FO_SHORT_FORWARD_LANES = 8,
+  // Writes go faster in longer runs.
+  FO_FEWEST_BACKWARD_LANES = 8,
+  // The lanes above are for jobs that give each multiprocessor at least this many threads.
+  FO_THREADS_TO_FILL = 2048,
+  // Longer tokens would leave too few threads room in shared memory.
+  FO_LONGEST_STAGED_TOKEN = 512,
+  FO_STAGED_BLOCK_BYTES = 40 << 10,
+  // Across memory, a line of fewer tokens leaves threads of a block with none.
+  FO_SHORTEST_STAGED_LINE = 128,
+  // A small job's blocks take fewer tokens, so that each multiprocessor gets this many.
+  FO_STAGED_BLOCKS_A_MULTIPROCESSOR = 4,
+};
+
+// The merge: plan/merge.c.
+enum {
+  // Threads a multiprocessor should have before a small merge stops sharing out its parts.
+  FO_ENOUGH_MERGE_THREADS = 224,
+  // A thread loads this many parts at once, so fewer are not worth sharing.
+  FO_PARTS_A_LANE = 4,
+  // More would leave too few of a block's threads along a row.
+  FO_MOST_PART_LANES = 16,
+};
+
+// The CPU.
+enum {
+  // Elements that are worth waking a thread for.
+  FO_PARALLEL_GRAIN = 1 << 16,
+  // A thread that is done early takes another's range.
+  FO_RANGES_A_THREAD = 4,
+  // With fewer units than this, long slices are cut into pieces, so that every thread has work.
+  FO_ENOUGH_ITEMS = 128,
+  // Of a walk across: runs this long keep the processor's prefetcher ahead.
+  FO_UNIT_VECTORS = 32,
+  // Of short rows, which stay in L1 between the passes.
+  FO_UNIT_ELEMENTS = 4096,
+  // A shorter axis would leave lanes of a vector empty, so each lane takes a slice.
+  FO_SHORTEST_AXIS_ALONG = 16,
+  // Bytes to prefetch ahead, or a strip's loads and its arithmetic would take turns.
+  FO_PREFETCH_ALONG = 4096,
+  FO_PREFETCH_ACROSS = 512,
+  // A token's own arithmetic costs about as much as this many logits.
+  FO_LOGITS_FOR_A_TOKEN = 64,
+};
+
+// The shortcuts save no stats. Finding them again is free while the input is about the size of L2.
+enum { FO_MOST_ELEMENTS_WITHOUT_STATS = 1 << 23 };
+
+#endif
