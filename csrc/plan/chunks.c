@@ -2,44 +2,28 @@
 
 #include "core/integers.h"
 #include "plan/plan.h"
-
-enum {
-  // Bytes. cuBLAS is several times slower on rows that are not aligned.
-  ROW_ALIGNMENT = 128,
-  // cuBLAS gets this part of the limit, up to what NVIDIA advises for Hopper.
-  PRODUCT_SHARE = 32,
-  MOST_PRODUCT_BYTES = 32 << 20,
-  // Tokens. A chunk of whole tiles wastes none of a product's work, and one of four tiles or more
-  // loses little room to the rounding.
-  PRODUCT_TILE = 256,
-  SMALL_PRODUCT_TILE = 8,
-  FEWEST_ROUNDED_TILES = 4,
-  // A bf16 sum has 1.7 times the error of one rounding at 4 chunks, 2.1 at 8 and 5.2 at 64.
-  MOST_CHUNKS_SUMMED_IN_BF16 = 6,
-  // cuBLAS may add a whole vocabulary's terms one by one, and then has 8 times the error.
-  DEEPEST_FP32_SUM = 4096,
-};
+#include "plan/tuning.h"
 
 static int64_t round_up(int64_t value, int64_t multiple) {
   return fo_ceil_div(value, multiple) * multiple;
 }
 
 int64_t fo_padded(int64_t columns, int itemsize) {
-  return round_up(columns, ROW_ALIGNMENT / itemsize);
+  return round_up(columns, FO_ROW_ALIGNMENT / itemsize);
 }
 
 int64_t fo_aligned_classes(int64_t classes, int itemsize) {
-  const int64_t rounded = classes - classes % (ROW_ALIGNMENT / itemsize);
+  const int64_t rounded = classes - classes % (FO_ROW_ALIGNMENT / itemsize);
   return rounded > 0 && classes * itemsize % FO_VECTOR_BYTES != 0 ? rounded : classes;
 }
 
 bool fo_sums_in_place(const fo_chunk_plan* plan, fo_dtype dtype) {
-  if (dtype == FO_BF16) return plan->count <= MOST_CHUNKS_SUMMED_IN_BF16;
+  if (dtype == FO_BF16) return plan->count <= FO_MOST_CHUNKS_SUMMED_IN_BF16;
   return dtype != FO_F16 || plan->count <= 1;
 }
 
 int64_t fo_product_depth(int64_t depth, fo_dtype dtype, bool tf32) {
-  return dtype == FO_F32 && !tf32 ? fo_min(depth, DEEPEST_FP32_SUM) : depth;
+  return dtype == FO_F32 && !tf32 ? fo_min(depth, FO_DEEPEST_FP32_SUM) : depth;
 }
 
 int64_t fo_count_blocks(const fo_blocks* blocks) {
@@ -77,10 +61,10 @@ static int64_t bytes_a_token(const fo_chunk_job* job) {
 }
 
 static void cut_evenly(fo_chunk_plan* plan) {
-  const int64_t tiles = FEWEST_ROUNDED_TILES;
-  const int64_t tile = plan->fitting >= tiles * PRODUCT_TILE         ? PRODUCT_TILE
-                       : plan->fitting >= tiles * SMALL_PRODUCT_TILE ? SMALL_PRODUCT_TILE
-                                                                     : 1;
+  const int64_t tiles = FO_FEWEST_ROUNDED_TILES;
+  const int64_t tile = plan->fitting >= tiles * FO_PRODUCT_TILE         ? FO_PRODUCT_TILE
+                       : plan->fitting >= tiles * FO_SMALL_PRODUCT_TILE ? FO_SMALL_PRODUCT_TILE
+                                                                        : 1;
   plan->count = fo_ceil_div(plan->tokens, plan->fitting / tile * tile);
   const int64_t even = fo_ceil_div(plan->tokens, fo_max(plan->count, 1));
   plan->size = fo_min(round_up(even, tile), plan->tokens);
@@ -98,8 +82,8 @@ static void cut_at_blocks(fo_chunk_plan* plan) {
 fo_chunk_plan fo_plan_chunks(const fo_chunk_job* job) {
   fo_chunk_plan plan = {.bytes_a_token = bytes_a_token(job), .tokens = job->tokens};
   const int64_t limit = fo_max(job->limit, plan.bytes_a_token);
-  const int64_t spare = fo_min(limit / PRODUCT_SHARE, limit - plan.bytes_a_token);
-  plan.product_bytes = fo_min(spare, MOST_PRODUCT_BYTES) / 1024 * 1024;
+  const int64_t spare = fo_min(limit / FO_PRODUCT_SHARE, limit - plan.bytes_a_token);
+  plan.product_bytes = fo_min(spare, FO_MOST_PRODUCT_BYTES) / 1024 * 1024;
   plan.fitting = fo_max((limit - plan.product_bytes) / fo_max(plan.bytes_a_token, 1), 1);
   if (job->blocks && plan.fitting >= fo_min(job->tokens, job->blocks->size)) {
     plan.blocks = job->blocks;

@@ -135,6 +135,25 @@ enum {
   FO_MOST_PART_LANES = 16,
 };
 
+// The linear forms: plan/chunks.c.
+enum {
+  // Bytes, a multiple of 16. cuBLAS is several times slower on rows that are not aligned.
+  FO_ROW_ALIGNMENT = 128,
+  // cuBLAS gets this part of the limit, up to what NVIDIA advises for Hopper.
+  FO_PRODUCT_SHARE = 32,
+  FO_MOST_PRODUCT_BYTES = 32 << 20,
+  // Tokens. A chunk of whole tiles wastes none of a product's work, and one of four tiles or more
+  // loses little room to the rounding.
+  FO_PRODUCT_TILE = 256,
+  FO_SMALL_PRODUCT_TILE = 8,
+  FO_FEWEST_ROUNDED_TILES = 4,
+  // These two trade accuracy. A bf16 sum has 1.7 times the error of one rounding at 4 chunks, 2.1
+  // at 8 and 5.2 at 64.
+  FO_MOST_CHUNKS_SUMMED_IN_BF16 = 6,
+  // cuBLAS may add a whole vocabulary's terms one by one, and then has 8 times the error.
+  FO_DEEPEST_FP32_SUM = 4096,
+};
+
 // The CPU.
 enum {
   // Elements that are worth waking a thread for.
