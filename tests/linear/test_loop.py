@@ -154,6 +154,13 @@ def test_a_transposed_weight_is_cast_in_its_own_order(device):
         check_linear_loss(input, weight, bias, target, product_dtype=torch.bfloat16)
 
 
+@pytest.mark.sanitize
+def test_a_tall_chunks_columns_are_summed(device):
+    input, weight, bias = head((1100,), 2, 11, device=device)
+    target = targets((1100,), 11, device)
+    check_linear_loss(input.detach(), weight.detach(), bias, target, reduction="sum")
+
+
 def test_a_workspace_of_another_size_is_refused():
     input, weight, _ = head((3,), 4, 5)
     real = _C.linear_workspace

@@ -53,7 +53,11 @@ bool fo_cuda_column_sums(const fo_column_sum_job* job, const fo_launch* where, f
   const int width = FO_VECTOR_BYTES / fo_itemsize(job->values.dtype);
   const int64_t packs = fo_ceil_div(job->values.columns, width);
   const int64_t spread = fo_floor_pow2(packs / limits.multiprocessors / kBlocksWanted);
-  const ColumnSumParams p = {*job, int(fo_clamp(spread, kFewestPacks, FO_WARP))};
+  // A short chunk has no work for many lanes.
+  const int64_t lanes = fo_ceil_pow2(fo_ceil_div(job->values.rows, kRowsInFlight));
+  const int64_t width_in_packs =
+      fo_max(fo_clamp(spread, kFewestPacks, FO_WARP), FO_MAX_THREADS / lanes);
+  const ColumnSumParams p = {*job, int(width_in_packs)};
   const LaunchShape shape = {fo_ceil_div(packs, p.packs), FO_MAX_THREADS,
                              FO_MAX_THREADS * width * int(sizeof(double)), 1, false};
   return with_float_like(job->values.dtype, [&](auto type) {
