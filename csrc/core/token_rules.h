@@ -187,19 +187,17 @@ FO_RULE void fo_close_map(fo_token_map* map) {
   map->slope *= map->inverse_sum;
 }
 
-// The gradient of a score that no index names. The flags say whether the map may have a slope and a
-// share.
-FO_RULE fo_real fo_class_gradient(const fo_token_map* map, fo_real score, fo_real weight,
-                                  bool slopes, bool smooths) {
+// The gradient of a score that no index names, before smoothing. Only the entropy gives a slope.
+FO_RULE fo_real fo_class_gradient(const fo_token_map* map, fo_real score, bool has_slope) {
   const fo_real distance = score - map->max;
   const fo_real factor =
-      slopes ? fo_multiply_add(map->slope, fo_finite_distance(distance), map->flat) : map->flat;
-  return smooths ? fo_exp(distance) * factor - map->share * weight : fo_exp(distance) * factor;
+      has_slope ? fo_multiply_add(map->slope, fo_finite_distance(distance), map->flat) : map->flat;
+  return fo_exp(distance) * factor;
 }
 
 // The same for one that indices name. `later` sums the upstream gradients of those after the first.
-FO_RULE fo_real fo_named_gradient(const fo_rules* r, const fo_token_map* map, fo_real score,
-                                  fo_real weight, bool is_target, fo_real later) {
+FO_RULE fo_real fo_named_gradient(const fo_token_map* map, fo_real score, bool is_target,
+                                  fo_real later) {
   const fo_real distance = score - map->max;
   const fo_real term = fo_exp(distance);
   fo_real gradient = later + term * ((is_target ? map->flat_without_first : map->flat) +
@@ -209,7 +207,11 @@ FO_RULE fo_real fo_named_gradient(const fo_rules* r, const fo_token_map* map, fo
         FO_SELECT(distance == 0, map->excess * map->inverse_sum, 1 - term * map->inverse_sum);
     gradient += map->first * missed;
   }
-  return r->smooths ? gradient - map->share * weight : gradient;
+  return gradient;
+}
+
+FO_RULE fo_real fo_smoothed(const fo_token_map* map, fo_real gradient, fo_real class_weight) {
+  return gradient - map->share * class_weight;
 }
 
 // What a logit's gradient, before the scale, adds to the scale's.

@@ -248,9 +248,9 @@ FO_RULE fo_real fo_picked_gradient(const fo_rules* r, char* const* at, fo_token 
                                    const fo_token_map* map, int64_t index, fo_real logit,
                                    fo_real later, fo_real* slope) {
   const fo_real score = fo_score(r, token.scale, logit, slope);
-  const fo_real weight = r->smooths ? fo_weight_of(r, at, index) : 1;
-  return fo_named_gradient(r, map, score, weight, index == token.target, later) * *slope *
-         token.scale;
+  fo_real gradient = fo_named_gradient(map, score, index == token.target, later);
+  if (r->smooths) gradient = fo_smoothed(map, gradient, fo_weight_of(r, at, index));
+  return gradient * *slope * token.scale;
 }
 
 // Writes it over the one that knew nothing of the indices. Returns what they add to the scale's.

@@ -118,16 +118,15 @@ struct Strips : Rules<Real> {
                                             Write write) {
     Map scaled = map;  // spares each logit the chain rule's product
     scaled.flat *= token.scale;
-    scaled.slope *= token.scale;
-    scaled.share *= token.scale;
-    const auto gradient_of = [&](Real logit, bool entropy) {
-      return R::fo_class_gradient(&scaled, rounded_product(logit, token.scale), 1, entropy,
-                                  !entropy);
+    const auto gradient_of = [&](Real logit, bool has_slope) {
+      return R::fo_class_gradient(&scaled, rounded_product(logit, token.scale), has_slope);
     };
     if (r.entropy) {
+      scaled.slope *= token.scale;
       write([&](Real logit) { return gradient_of(logit, true); });
     } else {
-      write([&](Real logit) { return gradient_of(logit, false); });
+      scaled.share *= token.scale;
+      write([&](Real logit) { return R::fo_smoothed(&scaled, gradient_of(logit, false), 1); });
     }
   }
 
@@ -139,7 +138,8 @@ struct Strips : Rules<Real> {
     Real slopes[kCount];
     score(r, token, logits, gradients, slopes);
     FO_UNROLL for (int i = 0; i < kCount; ++i) {
-      gradients[i] = R::fo_class_gradient(&map, gradients[i], weight_at(i), true, true) * slopes[i];
+      const Real gradient = R::fo_class_gradient(&map, gradients[i], true);
+      gradients[i] = R::fo_smoothed(&map, gradient, weight_at(i)) * slopes[i];
     }
     Real scale_gradient = 0;
     if (sums_gradient(r)) {

@@ -81,8 +81,7 @@ static void write_plain_gradients(token_group* g) {
   lane_close_map(&map);
   for (int64_t index = 0; index < g->walk->strips; ++index)
     differentiate_strip(g, &map, target.counted, index);
-  const vec gradients =
-      lane_named_gradient(r, &map, target.score, target.weight, true, SPLAT(0)) * g->scale;
+  const vec gradients = lane_named_gradient(&map, target.score, true, SPLAT(0)) * g->scale;
   for (int i = 0; i < g->count; ++i) {
     if (g->places[i] >= 0)
       fo_write(target_address(g, FO_GRADIENT, i), r->dtype[FO_GRADIENT], gradients[i]);

@@ -77,6 +77,7 @@ INLINE void fo_write(char* to, int dtype, real value) {
 #define fo_close_map lane_close_map
 #define fo_class_gradient lane_class_gradient
 #define fo_named_gradient lane_named_gradient
+#define fo_smoothed lane_smoothed
 #define fo_scale_term lane_scale_term
 #define fo_token_total lane_token_total
 #include "core/token_rules.h"
@@ -106,6 +107,7 @@ INLINE void fo_write(char* to, int dtype, real value) {
 #undef fo_close_map
 #undef fo_class_gradient
 #undef fo_named_gradient
+#undef fo_smoothed
 #undef fo_scale_term
 #undef fo_token_total
 

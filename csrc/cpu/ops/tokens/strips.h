@@ -89,7 +89,8 @@ static vec differentiate_strip(const token_group* g, const lane_token_map* map, 
   load_token_strip(g, index, &x);
   vec scale_gradient = SPLAT(0);
   for (int k = 0; k < x.strip.vectors; ++k) {
-    vec gradient = lane_class_gradient(map, x.scores[k], x.weights[k], true, r->smooths);
+    vec gradient = lane_class_gradient(map, x.scores[k], true);
+    if (r->smooths) gradient = lane_smoothed(map, gradient, x.weights[k]);
     if (r->softcap != 0) gradient *= x.slopes[k];
     if (r->extras.scale_gradient) scale_gradient += lane_scale_term(gradient, x.logits[k]);
     x.scores[k] = CHOOSE(counted != 0, gradient * g->scale, SPLAT(0));
