@@ -26,22 +26,23 @@ typedef struct {
 
 INLINE bool has(const slice_walk* w, int operand) { return fo_has(w->walk.operands, operand); }
 
-static void apply_options(const slice_walk* w, const strip* s, slice_strip* x) {
+// The strip comes by value, so that a call with no options never works out their offsets.
+static void apply_options(const slice_walk* w, strip s, slice_strip* x) {
   vec other[STRIP];
   if (has(w, FO_SCALE)) {
-    read_strip(&w->walk, s, FO_SCALE, other);
-    for (int k = 0; k < s->vectors; ++k) x->values[k] *= other[k];
+    read_strip(&w->walk, &s, FO_SCALE, other);
+    for (int k = 0; k < s.vectors; ++k) x->values[k] *= other[k];
   }
   const vec scale = SPLAT(w->scale);
   if (has(w, FO_BIAS)) {
-    read_strip(&w->walk, s, FO_BIAS, other);
-    for (int k = 0; k < s->vectors; ++k) x->values[k] = fused(x->values[k], scale, other[k]);
+    read_strip(&w->walk, &s, FO_BIAS, other);
+    for (int k = 0; k < s.vectors; ++k) x->values[k] = fused(x->values[k], scale, other[k]);
   } else if (w->scale != 1) {
-    for (int k = 0; k < s->vectors; ++k) x->values[k] *= scale;
+    for (int k = 0; k < s.vectors; ++k) x->values[k] *= scale;
   }
   if (!has(w, FO_MASK)) return;
-  read_strip(&w->walk, s, FO_MASK, x->kept);
-  for (int k = 0; k < s->vectors; ++k) {
+  read_strip(&w->walk, &s, FO_MASK, x->kept);
+  for (int k = 0; k < s.vectors; ++k) {
     x->values[k] = CHOOSE(x->kept[k] != 0, x->values[k], SPLAT(TRAITS.from_result ? 0 : -INFINITY));
     if (TRAITS.from_result) x->upstream[k] = CHOOSE(x->kept[k] != 0, x->upstream[k], SPLAT(0));
   }
@@ -51,15 +52,15 @@ INLINE void load_slice_strip(const slice_walk* w, const strip* s, slice_strip* x
   read_strip(&w->walk, s, FO_INPUT, x->values);
   if (TRAITS.from_result) read_strip(&w->walk, s, FO_UPSTREAM, x->upstream);
   if (w->scale != 1 || has(w, FO_SCALE) || has(w, FO_BIAS) || has(w, FO_MASK))
-    apply_options(w, s, x);
+    apply_options(w, *s, x);
   if (!TRAITS.from_result) fill_strip(s, x->values, -INFINITY);
 }
 
-OUTLINE void apply_factor_and_mask(const slice_walk* w, const strip* s, slice_strip* x) {
+OUTLINE void apply_factor_and_mask(const slice_walk* w, strip s, slice_strip* x) {
   vec factors[STRIP];
-  if (has(w, FO_FACTOR)) read_strip(&w->walk, s, FO_FACTOR, factors);
+  if (has(w, FO_FACTOR)) read_strip(&w->walk, &s, FO_FACTOR, factors);
   const vec dropped = SPLAT(TRAITS.masks_to_minus_infinity ? -INFINITY : 0);
-  for (int k = 0; k < s->vectors; ++k) {
+  for (int k = 0; k < s.vectors; ++k) {
     if (TRAITS.is_gradient) {
       const vec factor = has(w, FO_FACTOR) ? factors[k] : SPLAT(w->factor);
       // An entry of no weight has no gradient, even where the factor is infinite.
@@ -70,7 +71,7 @@ OUTLINE void apply_factor_and_mask(const slice_walk* w, const strip* s, slice_st
 }
 
 INLINE void store_slice_strip(const slice_walk* w, const strip* s, slice_strip* x) {
-  if (w->factor != 1 || has(w, FO_FACTOR) || has(w, FO_MASK)) apply_factor_and_mask(w, s, x);
+  if (w->factor != 1 || has(w, FO_FACTOR) || has(w, FO_MASK)) apply_factor_and_mask(w, *s, x);
   write_strip(&w->walk, s, x->values);
 }
 
@@ -81,8 +82,12 @@ INLINE void absorb_max_rest(slice_strip* x, int vectors, bool is_first, lane_sum
 }
 
 INLINE void absorb_upstream_sum(slice_strip* x, int vectors, bool is_first, lane_sums* state) {
-  (void)is_first;
-  add_to_sums(state, sum_of(x->upstream, vectors));
+  const vec sum = sum_of(x->upstream, vectors);
+  if (is_first) {
+    state->sum = sum;
+  } else {
+    add_to_sums(state, sum);
+  }
 }
 
 INLINE lane_sums unite_upstream_sum(lane_sums own) {
