@@ -25,7 +25,7 @@ def variants(source: Path, machine: str | None = None) -> dict[str, list[str]]:
     return {
         f"_{name}_fp{8 * size}": [
             *flags,
-            f"-DFO_ISA_HEADER=<cpu/isa/{name}.h>",
+            f'-DFO_ISA_HEADER="cpu/isa/{name}.h"',
             f"-DFO_REAL_BYTES={size}",
         ]
         for name, flags in sets.items()

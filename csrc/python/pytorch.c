@@ -3,12 +3,13 @@
 #include "python/binding.h"
 
 // The keywords of bind_torch: see fusedops/_C.pyi.
-#define HOOKS(X)                                                                                   \
-  X(tensor_type)                                                                                   \
-  X(parameter_type)                                                                                \
-  X(interceptors) X(forward_ad_globals) X(forward_level_name) X(is_grad_enabled)                   \
-      X(is_autocast_enabled) X(has_storage) X(is_neg) X(current_device) X(empty_cpu) X(empty_cuda) \
-          X(workspace) X(float16) X(bfloat16) X(float32) X(float64) X(apply_cross_entropy)
+// clang-format off
+#define HOOKS(X)                                                                               \
+  X(tensor_type) X(parameter_type) X(interceptors) X(forward_ad_globals) X(forward_level_name) \
+  X(is_grad_enabled) X(is_autocast_enabled) X(has_storage) X(is_neg) X(current_device)         \
+  X(empty_cpu) X(empty_cuda) X(workspace) X(float16) X(bfloat16) X(float32) X(float64)         \
+  X(apply_cross_entropy)
+// clang-format on
 
 #define MEMBER(name) PyObject* name;
 #define APPLY_MEMBER(name, ...) PyObject* apply_##name;
