@@ -17,7 +17,12 @@ def build_emulator() -> Path:
     shared = ["-O1", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/csrc"]
     # The emulator's folder comes first, so that its hardware.cuh hides the real one.
     cxx = ["c++", "-std=c++17", *shared, f"-I{ROOT}/cuda/emulator", f"-I{ROOT}/cuda"]
-    cxx += ["-fno-strict-aliasing", "-Wno-maybe-uninitialized", "-Wno-missing-field-initializers"]
+    cxx += [
+        "-DFO_HOPPER",
+        "-fno-strict-aliasing",
+        "-Wno-maybe-uninitialized",
+        "-Wno-missing-field-initializers",
+    ]
     cxx += ["-x", "c++"]
     kernels = [
         path for path in sorted(ROOT.glob("cuda/**/*.cu")) if path.parent.name not in REPLACED

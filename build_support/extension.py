@@ -56,6 +56,19 @@ def _cuda_command(nvcc: str, architectures: list[str]) -> list[str]:
     return command + ["-Werror=all-warnings", "-Xcompiler=-Werror"] * _warnings_are_errors()
 
 
+def _cuda_units(nvcc: str, architectures: list[str]) -> list[Unit]:
+    """A folder named hopper is for sm_90a alone. Other cards never launch its kernels."""
+    has_hopper = any(each.removesuffix("+PTX") in ("90", "90a") for each in architectures)
+    command = _cuda_command(nvcc, architectures) + ["-DFO_HOPPER"] * has_hopper
+    for_hopper = [*_cuda_command(nvcc, ["90a"]), "-Icuda/gemm/hopper"]
+    sources = sorted(Path("cuda").rglob("*.cu"), reverse=True)
+    return [
+        Unit(path, for_hopper if path.parent.name == "hopper" else command)
+        for path in sources
+        if has_hopper or path.parent.name != "hopper"
+    ]
+
+
 class BuildExtension(build_ext):
     def build_extension(self, extension: Extension) -> None:
         nvcc = toolchain.find_nvcc()
@@ -63,8 +76,7 @@ class BuildExtension(build_ext):
         units, libraries = [], ["-lm", "-ldl", "-lpthread"]
         if nvcc:
             print(f"fusedops: building for CUDA architectures {', '.join(architectures)}")
-            command = _cuda_command(nvcc, architectures)
-            units += [Unit(path, command) for path in sorted(Path("cuda").rglob("*.cu"))[::-1]]
+            units += _cuda_units(nvcc, architectures)
             libraries += [f"-L{folder}" for folder in toolchain.cuda_library_folders(nvcc)]
             # Hidden, so that this runtime and the framework's own never mix.
             libraries += ["-lcudart_static", "-Wl,--exclude-libs,ALL"]

@@ -41,7 +41,13 @@ static bool run_tokens(const fo_token_job* job, const fo_plan* plan, const fo_la
          (!job->extras.total || fo_cuda_tokens_total(job, plan, launch, error));
 }
 
-const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,     run_merge,
-                                    run_tokens,         fo_cuda_copy,   fo_cuda_column_sums,
-                                    fo_cuda_gain,       fo_cuda_product};
+#ifdef FO_HOPPER
+#define HEAD &fo_cuda_head
+#else
+#define HEAD nullptr
+#endif
+
+const fo_backend fo_cuda_backend = {fo_cuda_get_limits, run_slices,      run_merge,
+                                    run_tokens,         fo_cuda_copy,    fo_cuda_column_sums,
+                                    fo_cuda_gain,       fo_cuda_product, HEAD};
 #endif

@@ -176,7 +176,7 @@ def tokens_fused(
 def check_indices(index: _Array, classes: int, ignore_index: int | None, /) -> None: ...
 
 # The linear forms: see csrc/ops/linear/linear.h. `loop` is a Loop of _spec/linear.py. The first
-# gives the workspace's bytes, and the least limit that holds one token.
+# gives the fields of fo_linear_needs.
 def linear_workspace(
     allocator: _Allocator,
     stream: _Stream,
@@ -186,7 +186,7 @@ def linear_workspace(
     results: _Results,
     loop: Any,
     /,
-) -> tuple[int, int]: ...
+) -> tuple[int, int, int]: ...
 def linear(
     allocator: _Allocator,
     stream: _Stream,

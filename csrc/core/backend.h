@@ -3,6 +3,7 @@
 #define FUSEDOPS_CORE_BACKEND_H
 
 #include "core/error.h"
+#include "core/head/job.h"
 #include "core/linear_jobs.h"
 #include "core/merge_job.h"
 #include "core/slice_job.h"
@@ -19,6 +20,13 @@ typedef struct {
   void* workspace;  // plan->workspace_bytes of it, uninitialised
 } fo_launch;
 
+// The fused head's launches: ops/linear/fused.c puts them in order.
+typedef bool fo_head_step(const fo_head* head, const fo_launch* launch, fo_error* error);
+typedef struct {
+  fo_head_step *list_tokens, *open_rows, *make_exponentials, *close_rows, *repeat_exponentials;
+  fo_head_step *make_pulls, *finish_rows, *add_to_weight_sum, *share_bias;
+} fo_head_steps;
+
 typedef struct {
   bool (*get_limits)(int device, fo_limits* limits, fo_error* error);
   bool (*run_slices)(const fo_slice_job* job, const fo_plan* plan, const fo_launch* launch,
@@ -32,6 +40,7 @@ typedef struct {
   bool (*run_gain)(const fo_gain_job* job, const fo_launch* launch, fo_error* error);
   // Null on the CPU, where the caller's framework multiplies.
   bool (*run_product)(const fo_product_job* job, const fo_launch* launch, fo_error* error);
+  const fo_head_steps* head;  // null if there is none
 } fo_backend;
 
 extern const fo_backend fo_cpu_backend;

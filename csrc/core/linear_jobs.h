@@ -34,6 +34,9 @@ typedef struct {
   fo_matrix values;  // dense rows that are aligned and padded to 16 bytes
   fo_matrix total;   // one dense row: fp64 for fp64 values, and else fp32
   bool accumulates;
+  // Only on a GPU. Each row is times its factor, and is not read if that is 0. A total of several
+  // rows has the sums of as many even parts of the rows.
+  const float* factors;
 } fo_column_sum_job;
 
 // The numbers with which a mean or a sum forms its gradients before its upstream gradient is known.

@@ -22,12 +22,7 @@ FO_LINEAR_RULE int64_t fo_integer_in(const fo_matrix* column, int64_t row) {
 #endif
 }
 
-// Null for a row that is filled, or that does not exist.
-FO_LINEAR_RULE const char* fo_copy_source(const fo_copy_job* job, int64_t i) {
-  const fo_nested_matrix* from = &job->from;
-  int64_t row = job->from_rows.data ? fo_integer_in(&job->from_rows, i) : job->first + i;
-  if (!from->matrix.data || row < 0 || row >= from->matrix.rows) return NULL;
-  if (job->targets.data && fo_integer_in(&job->targets, i) == job->ignore_index) return NULL;
+FO_LINEAR_RULE const char* fo_nested_row(const fo_nested_matrix* from, int64_t row) {
   const char* at = from->matrix.data;
   for (int d = 0; d < from->inner_dims; ++d) {
     const int64_t outer = row / from->inner[d].size;
@@ -35,6 +30,15 @@ FO_LINEAR_RULE const char* fo_copy_source(const fo_copy_job* job, int64_t i) {
     row = outer;
   }
   return at + row * from->matrix.row_step;
+}
+
+// Null for a row that is filled, or that does not exist.
+FO_LINEAR_RULE const char* fo_copy_source(const fo_copy_job* job, int64_t i) {
+  const fo_nested_matrix* from = &job->from;
+  int64_t row = job->from_rows.data ? fo_integer_in(&job->from_rows, i) : job->first + i;
+  if (!from->matrix.data || row < 0 || row >= from->matrix.rows) return NULL;
+  if (job->targets.data && fo_integer_in(&job->targets, i) == job->ignore_index) return NULL;
+  return fo_nested_row(from, row);
 }
 
 // Null for a row that does not exist.

@@ -10,6 +10,7 @@ struct fo_limits {
   int max_cluster;     // 1 before Hopper
   bool has_workspace;  // the caller can allocate some
   bool early_launch;   // a kernel can start while the one before it drains (Hopper)
+  bool runs_head;      // it takes the code of sm_90a
 };
 
 typedef enum {

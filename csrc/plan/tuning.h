@@ -154,6 +154,26 @@ enum {
   FO_DEEPEST_FP32_SUM = 4096,
 };
 
+// The fused head: plan/head.c.
+enum {
+  // Bands of tokens, or for the weight's gradient of classes, that share the other operand in L2.
+  FO_HEAD_LOGITS_GROUP = 16,
+  FO_HEAD_PULL_GROUP = 8,
+  FO_HEAD_WEIGHT_GROUP = 8,
+  // What a step of a tile costs beyond its width, in columns.
+  FO_HEAD_TILE_OVERHEAD = 8,
+  // A part of the pulls' depth costs about this many steps more, for writing and reading its sums.
+  FO_HEAD_SPLIT_STEPS = 12,
+  FO_HEAD_MOST_SPLITS = 32,
+  FO_HEAD_PULLS_BYTES = 96 << 20,
+  // With no gradient, chunks that fit this already hide each pass over the weight.
+  FO_HEAD_SUMS_BYTES = 60 << 20,
+  // Each chunk rounds a bf16 sum of the weight's gradient twice.
+  FO_HEAD_CHUNKS_IN_BF16 = 5,
+  // Smoothing sums the weight's rows in parts of this many, so that they fill the chip.
+  FO_HEAD_MASS_CLASSES = 1024,
+};
+
 // The CPU.
 enum {
   // Elements that are worth waking a thread for.

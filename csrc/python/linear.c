@@ -110,6 +110,7 @@ static void read_call(binding* b, PyObject* const* args, Py_ssize_t count, int m
   call->is_backward = FIELD(r, record, is_backward) == Py_True;
   call->tf32 = FIELD(r, record, tf32) == Py_True;
   call->takes_any_weight = FIELD(r, record, takes_any_weight) == Py_True;
+  call->kept = as_optional(r, FIELD(r, record, kept), "kept");
   b->multiply = FIELD(r, record, multiply);
   read_gradients(b, FIELD(r, record, gradients));
   read_ranks(b, FIELD(r, record, ranks));
@@ -125,7 +126,8 @@ FO_FASTCALL(fo_py_linear_workspace) {
       !fo_close_host(&h, fo_linear_workspace(&b.call, &h.host, &needs, &h.error))) {
     return NULL;
   }
-  return Py_BuildValue("LL", (long long)needs.bytes, (long long)needs.least_limit);
+  return Py_BuildValue("LLL", (long long)needs.bytes, (long long)needs.least_limit,
+                       (long long)needs.kept_bytes);
 }
 
 FO_FASTCALL(fo_py_linear) {

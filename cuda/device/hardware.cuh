@@ -198,13 +198,20 @@ FO_DEVICE void prefetch(const char* global) {
 }
 
 FO_DEVICE char* shared_memory() {
-  extern __shared__ __align__(128) char dynamic_shared[];
+  extern __shared__ __align__(1024) char dynamic_shared[];
   return dynamic_shared;
 }
 
 template <class T>
 FO_DEVICE T shuffle_xor(T value, int lane_bits) {
   return __shfl_xor_sync(0xffffffff, value, lane_bits);
+}
+
+// Clamped to 0 to 1, with NaN as 0. It joins the instruction that made x.
+FO_DEVICE float saturated(float x) { return __saturatef(x); }
+
+FO_DEVICE void set_bits(uint64_t* global, uint64_t bits) {
+  atomicOr(reinterpret_cast<unsigned long long*>(global), bits);
 }
 
 FO_DEVICE void sync_block() { __syncthreads(); }
@@ -236,10 +243,6 @@ FO_DEVICE void wait_for_cluster() { __trap(); }
 FO_DEVICE const char* shared_memory_of(int) { return shared_memory(); }
 FO_DEVICE void wait_for_earlier_kernels() {}
 #endif
-
-// device.cu. `prepared` has a bit for each context in which the kernel's attributes are set.
-bool launch_kernel(const void* kernel, std::atomic<uint64_t>* prepared, const void* params,
-                   const LaunchShape& shape, const fo_launch& where, fo_error* error);
 
 template <auto kKernel, class Params>
 bool launch(const Params& params, const LaunchShape& shape, const fo_launch& where,

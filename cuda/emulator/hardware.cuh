@@ -49,6 +49,9 @@ inline char* settled(char* global) { return global; }
 template <class T>
 void forget_origin(T&) {}
 
+inline float saturated(float x) { return x > 0 ? std::min(x, 1.0F) : 0; }
+inline void set_bits(uint64_t* global, uint64_t bits) { *global |= bits; }
+
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __clz(int value) { return __builtin_clz(value); }
 

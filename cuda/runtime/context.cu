@@ -28,10 +28,12 @@ bool query_limits(int device, fo_limits* limits, fo_error* error) {
     return check(cudaDeviceGetAttribute(value, attribute, device), "query the device", error);
   };
   int clusters = 0;
+  int major = 0;
   cudaFuncAttributes built;
   if (!get(&limits->multiprocessors, cudaDevAttrMultiProcessorCount) ||
       !get(&limits->shared_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor) ||
       !get(&limits->shared_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin) ||
+      !get(&major, cudaDevAttrComputeCapabilityMajor) ||
       !get(&clusters, cudaDevAttrClusterLaunch) ||
       !check(cudaFuncGetAttributes(&built, probe_kernel), "load the kernels", error)) {
     return false;
@@ -39,6 +41,7 @@ bool query_limits(int device, fo_limits* limits, fo_error* error) {
   // What counts is the card that the code was written for, which may be older than this one.
   const bool hopper_code = built.ptxVersion >= 90;
   limits->has_workspace = true;
+  limits->runs_head = major == 9;
   limits->early_launch = hopper_code;
   limits->max_cluster = hopper_code && clusters ? largest_cluster(limits->shared_per_block) : 1;
   return true;
@@ -46,7 +49,7 @@ bool query_limits(int device, fo_limits* limits, fo_error* error) {
 
 // False in a thread that has no context. Unlike a context's address, its id is never used again.
 bool find_current_id(unsigned long long* id) {
-  static const auto get_id = driver_function<CUcontext, unsigned long long*>("cuCtxGetId");
+  static const auto get_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
   return get_id && get_id(nullptr, id) == CUDA_SUCCESS;
 }
 
@@ -107,7 +110,7 @@ DeviceScope::DeviceScope(int device) {
 bool DeviceScope::enter(int device) {
   int current = 0;
   if (!check(cudaGetDevice(&current), "select the device", &error_)) return false;
-  static const auto get = driver_function<CUcontext*>("cuCtxGetCurrent");
+  static const auto get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   get(&previous_);
   // cudaSetDevice would put the device's primary context in the place of the caller's.
   if (previous_ && current == device) return true;
@@ -119,7 +122,7 @@ bool DeviceScope::enter(int device) {
 // that had no context would create one on device 0.
 DeviceScope::~DeviceScope() {
   if (!switched_) return;
-  static const auto set = driver_function<CUcontext>("cuCtxSetCurrent");
+  static const auto set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
   set(previous_);
 }
 

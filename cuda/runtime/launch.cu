@@ -1,6 +1,4 @@
 // Launches through the CUDA runtime.
-#include <hardware.cuh>
-
 #include "runtime/runtime.cuh"
 
 namespace fo {

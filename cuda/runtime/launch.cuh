@@ -1,6 +1,7 @@
 // What the .cu files say to each other.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 extern "C" {
@@ -25,6 +26,7 @@ bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
 bool fo_cuda_copy(const fo_copy_job*, const fo_launch*, fo_error*);
 bool fo_cuda_column_sums(const fo_column_sum_job*, const fo_launch*, fo_error*);
 bool fo_cuda_gain(const fo_gain_job*, const fo_launch*, fo_error*);
+extern const fo_head_steps fo_cuda_head;
 }
 
 namespace fo {
@@ -40,5 +42,9 @@ inline LaunchShape shape_of(const fo_plan& plan) {
   return {plan.blocks, plan.threads, plan.shared_bytes, plan.join == FO_CLUSTER ? plan.splits : 1,
           plan.early_launch};
 }
+
+// `prepared` has a bit for each context in which the kernel's attributes are set.
+bool launch_kernel(const void* kernel, std::atomic<uint64_t>* prepared, const void* params,
+                   const LaunchShape& shape, const fo_launch& where, fo_error* error);
 
 }  // namespace fo

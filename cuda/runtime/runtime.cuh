@@ -15,16 +15,16 @@ inline bool check(cudaError_t status, const char* doing, fo_error* error) {
   return status == cudaSuccess || report(status, doing, error);
 }
 
-// Null if the driver lacks it. It returns a CUresult.
-template <class... Arguments>
-auto driver_function(const char* name) {
+// Null if the driver lacks it.
+template <class Function>
+Function* driver_function(const char* name) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
   cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
 #else
   cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
 #endif
-  return reinterpret_cast<CUresult (*)(Arguments...)>(function);
+  return reinterpret_cast<Function*>(function);
 }
 
 // What holds for one context. A device can have several, such as green ones with a share of it.

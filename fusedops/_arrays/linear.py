@@ -103,7 +103,7 @@ def from_head(
         )
         written = Results(*[each.capsule for each in results])
         given = call.stream, states.capsule, checked.exported, checked.vocabulary, written, loop
-        size, _ = _C.linear_workspace(None, *given)
+        size, *_ = _C.linear_workspace(None, *given)
         workspace = call.view_own("workspace", call.empty((size,), "uint8"))
         _C.linear(call.allocator, *given, workspace.capsule)
     return arrays_of(results)

@@ -48,6 +48,7 @@ class Loop(NamedTuple):
     is_backward: bool = False
     gradients: Gradients = Gradients()
     ranks: Ranks | None = None
+    kept: Any = None
 
 
 def workspace_limit(max_workspace_bytes: Any) -> int:

@@ -21,10 +21,11 @@ class Limits(ctypes.Structure):
         ("max_cluster", ctypes.c_int),
         ("has_workspace", ctypes.c_bool),
         ("early_launch", ctypes.c_bool),
+        ("runs_head", ctypes.c_bool),
     )
 
 
-H100 = Limits(132, 228 * KIB, 227 * KIB, 16, True, True)
+H100 = Limits(132, 228 * KIB, 227 * KIB, 16, True, True, True)
 A100 = Limits(108, 164 * KIB, 163 * KIB, 1, True, False)
 T4 = Limits(40, 64 * KIB, 64 * KIB, 1, True, False)
 

@@ -132,7 +132,8 @@ def test_degenerate_shapes(device, tokens, hidden, classes):
 @pytest.mark.parametrize("chunks", [4, 6, 7, 1000])
 def test_the_weights_gradient_is_as_accurate_in_any_number_of_chunks(real_device, chunks):
     tokens = 6720 if chunks < 1000 else 2000
-    operands = head((tokens,), 32, 64, torch.bfloat16, real_device, bias=False)
+    hidden = 30  # which the fused head, with its own chunks, does not take
+    operands = head((tokens,), hidden, 64, torch.bfloat16, real_device, bias=False)
     limit = math.ceil(tokens / chunks * 1.1) * 256 if chunks < 1000 else 2 * 256 + 20
     with counting_products() as products:
         check_linear_loss(*operands, targets((tokens,), 64, real_device), max_workspace_bytes=limit)

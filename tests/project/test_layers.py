@@ -38,13 +38,11 @@ LAYERS = {
     "cuda/skeletons": ["cuda/tiles"],
     "cuda/gemm": ["cuda/device"],
     "cuda/ops/*": ["cuda/skeletons", "cuda/gemm"],
-    "cuda/emulator": ["cuda/device", "csrc/cpu"],
+    "cuda/emulator": ["cuda/gemm", "csrc/cpu"],
     "cuda": ["cuda/ops/*", "cuda/emulator"],
 }
-# The chunk loop runs the passes over logits.
-BETWEEN_FAMILIES = {("csrc/ops/linear", "csrc/ops/tokens")}
-# It defines the launch_kernel that this header declares.
-UPWARDS = ["cuda/runtime/launch.cu -> cuda/device/hardware.cuh"]
+# The head's steps run the passes over logits.
+BETWEEN_FAMILIES = {("csrc/ops/linear", "csrc/ops/tokens"), ("cuda/ops/linear", "cuda/ops/tokens")}
 
 
 def layer_of(file):
@@ -150,7 +148,7 @@ def test_the_tree():
         "csrc/core",
         "cuda/device",
     }
-    assert against_the_layers(graph) == UPWARDS
+    assert against_the_layers(graph) == []
     assert circle(graph) is None
     assert crowded(ROOT) == {}
 

@@ -95,9 +95,8 @@ static bool check_gradients(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   loop->differentiates = call->of_input || call->of_weight || call->of_bias;
   const bool forms = loop->differentiates && !call->is_backward;
-  const bool can_form = fo_is_reduced(call->tokens.options.form) && call->unit &&
-                        call->unit->dtype == loop->stats_dtype;
-  return require(!forms || can_form, "a mean or a sum, and its unit", loop->error) &&
+  const bool can_form = call->unit && call->unit->dtype == loop->stats_dtype;
+  return require(!forms || can_form, "a unit for the gradients that forward forms", loop->error) &&
          require(call->is_backward || !call->of_scale, "the scale's gradient in backward",
                  loop->error) &&
          check(loop, call->unit, FO_FLOATS, NULL, 0) &&
@@ -139,12 +138,11 @@ bool fo_check_linear_call(fo_loop* loop) {
          check_blocks(loop);
 }
 
-bool fo_check_workspace(const fo_loop* loop, int64_t bytes) {
-  const fo_tensor* workspace = loop->workspace;
-  const fo_device device = loop->call->input->device;
-  const bool fits = workspace->ndim == 1 && workspace->shape[0] == bytes &&
-                    (bytes == 0 || (workspace->data && workspace->strides[0] == 1)) &&
-                    workspace->device.kind == device.kind &&
-                    workspace->device.index == device.index;
-  return require(fits, "the workspace that it asked for", loop->error);
+bool fo_check_bytes(const fo_tensor* memory, int64_t bytes, const fo_tensor* like,
+                    fo_error* error) {
+  const bool fits = memory->ndim == 1 && memory->shape[0] == bytes &&
+                    (bytes == 0 || (memory->data && memory->strides[0] == 1)) &&
+                    memory->device.kind == like->device.kind &&
+                    memory->device.index == like->device.index;
+  return require(fits, "the workspace that it asked for", error);
 }

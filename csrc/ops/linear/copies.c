@@ -34,6 +34,11 @@ fo_matrix fo_matrix_of(const fo_tensor* tensor) {
   return fo_nested(tensor, 0, tensor->ndim > 0 ? tensor->ndim - 1 : 0).matrix;
 }
 
+bool fo_sum_columns(const fo_loop* loop, const fo_column_sum_job* job) {
+  const fo_launch launch = fo_start_job(loop);
+  return fo_end_job(loop, loop->backend->run_column_sums(job, &launch, loop->error));
+}
+
 bool fo_run_copy(const fo_loop* loop, const fo_copy_job* job) {
   if (job->rows == 0 || job->to.columns == 0) return true;
   const fo_launch launch = fo_start_job(loop);

@@ -35,31 +35,38 @@ static bool is_short_of_workspace(const fo_loop* loop) {
   return loop->call->limit < loop->chunks.bytes_a_token;
 }
 
+static bool run_backward_chunks(fo_loop* loop) {
+  return run_chunks(loop, fo_take_gradient, loop->differentiates);
+}
+
+static bool run_products(fo_loop* loop) {
+  if (loop->is_fused) return fo_run_fused(loop);
+  return fo_stage_head(loop) && fo_start_gradients(loop) &&
+         (loop->call->is_backward ? run_backward_chunks : run_forward_chunks)(loop) &&
+         fo_complete_head_gradients(loop);
+}
+
 static bool run_forward(fo_loop* loop) {
   if (!fo_stage_token_values(loop) || !fo_start_states(loop) ||
       (loop->differentiates && !fo_choose_gain(loop))) {
     return false;
   }
   // A rank that can't run a chunk must not leave the others waiting.
-  const bool has_states =
-      is_short_of_workspace(loop)
-          ? fo_fill(loop, loop->partial, NAN) && fo_fill(loop, loop->input_sum, NAN)
-          : fo_stage_head(loop) && fo_start_gradients(loop) && run_forward_chunks(loop) &&
-                fo_complete_head_gradients(loop);
+  const bool has_states = is_short_of_workspace(loop) ? fo_fill(loop, loop->partial, NAN) &&
+                                                            fo_fill(loop, loop->input_sum, NAN)
+                                                      : run_products(loop);
   return has_states && fo_share_states(loop, loop->taken) && fo_finish_results(loop) &&
          fo_complete_token_gradients(loop);
 }
 
 static bool run_backward(fo_loop* loop) {
-  return fo_stage_token_values(loop) && fo_stage_head(loop) && fo_start_gradients(loop) &&
-         run_chunks(loop, fo_take_gradient, loop->differentiates) &&
-         fo_complete_head_gradients(loop) && fo_complete_token_gradients(loop);
+  return fo_stage_token_values(loop) && run_products(loop) && fo_complete_token_gradients(loop);
 }
 
 static bool open_loop(fo_loop* loop, int64_t* bytes) {
   const fo_linear_call* call = loop->call;
   loop->backend = fo_find_backend(loop->host, call->input->device, loop->error);
-  if (!loop->backend || !fo_check_linear_call(loop)) return false;
+  if (!loop->backend || !fo_check_linear_call(loop) || !fo_choose_route(loop)) return false;
   *bytes = fo_lay_out(loop);
   return call->ranks > 0 || !is_short_of_workspace(loop) ||
          fo_fail(loop->error, FO_ERROR_VALUE,
@@ -73,6 +80,7 @@ bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_ne
   fo_loop loop = {.call = call, .workspace = &no_memory, .host = host, .error = error};
   if (!open_loop(&loop, &needs->bytes)) return false;
   needs->least_limit = loop.chunks.bytes_a_token;
+  needs->kept_bytes = loop.is_fused ? fo_kept_bytes(&loop) : 0;
   return true;
 }
 
@@ -80,7 +88,7 @@ bool fo_linear_run(const fo_linear_call* call, const fo_tensor* workspace, fo_ho
                    fo_error* error) {
   fo_loop loop = {.call = call, .workspace = workspace, .host = host, .error = error};
   int64_t bytes = 0;
-  return open_loop(&loop, &bytes) && fo_check_workspace(&loop, bytes) &&
+  return open_loop(&loop, &bytes) && fo_check_bytes(workspace, bytes, call->input, error) &&
          (call->is_backward ? run_backward : run_forward)(&loop);
 }
 

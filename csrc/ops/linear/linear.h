@@ -40,6 +40,11 @@ typedef struct {
   const fo_tensor *of_input, *of_weight, *of_bias, *of_scale;
   const fo_tensor* unit;  // ()
 
+  // Only on the fused head, for results of each token. Forward may then form `of_input` too, each
+  // token's row for an upstream gradient of 1. Or it may leave in `kept` what its first chunk would
+  // else make again, for one backward to use and spoil.
+  const fo_tensor* kept;  // fo_linear_needs.kept_bytes of them
+
   // For a vocabulary that is sharded. Whatever else differs between the ranks, they all call
   // `gather` and `sum` alike.
   int64_t ranks;                // 0 if it is not
@@ -54,6 +59,7 @@ typedef struct {
   // A call with less is refused, unless it is sharded. Then forward takes part in the collectives
   // with NaN, and its caller must report it; backward takes what one token needs.
   int64_t least_limit;
+  int64_t kept_bytes;  // 0 unless the call is on the fused head
 } fo_linear_needs;
 
 bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_needs* needs,

@@ -3,6 +3,7 @@
 #define FUSEDOPS_OPS_LINEAR_LOOP_H
 
 #include "ops/linear/linear.h"
+#include "plan/head.h"
 
 typedef struct {
   int64_t start, count;  // among the tokens that are taken
@@ -13,6 +14,14 @@ typedef struct {
   int64_t first;
   fo_matrix weight, bias, weight_sum;
 } fo_piece;
+
+// The fused route's part of the workspace, beside what its job points to.
+typedef struct {
+  fo_head_job job;
+  fo_head_plan plan;
+  fo_matrix bias, class_weights;  // in fp32
+  fo_matrix weight_mass_parts, weight_mass, states_mass;
+} fo_fused;
 
 // A matrix is a view of the call's own tensor where that will do, and else lies in the workspace.
 typedef struct {
@@ -52,6 +61,11 @@ typedef struct {
 
   // The gradients while they are summed over chunks or ranks.
   fo_matrix input_sum, weight_sum, bias_sum;
+
+  // The fused head has chunks of its own, and skips ignored tokens by itself.
+  bool is_fused;
+  fo_fused fused;
+  fo_linear_call with_every_token;
 } fo_loop;
 
 static inline bool fo_is_staged(const fo_loop* loop, fo_matrix m) {
@@ -93,7 +107,7 @@ static inline bool fo_zeroes_ignored(const fo_loop* loop) {
 
 // checks.c. The first sets the loop's sizes.
 bool fo_check_linear_call(fo_loop* loop);
-bool fo_check_workspace(const fo_loop* loop, int64_t bytes);
+bool fo_check_bytes(const fo_tensor* memory, int64_t bytes, const fo_tensor* like, fo_error* error);
 bool fo_check_contiguous(const fo_tensor* written, const fo_tensor* like, fo_error* error);
 
 // workspace.c. It plans the chunks, sets every matrix, and returns the bytes that they take. A size
@@ -105,6 +119,7 @@ int64_t fo_lay_out(fo_loop* loop);
 fo_nested_matrix fo_nested(const fo_tensor* tensor, int first, int dims);
 // A tensor of up to two dims, or a contiguous one. Its last dim is the columns.
 fo_matrix fo_matrix_of(const fo_tensor* tensor);
+bool fo_sum_columns(const fo_loop* loop, const fo_column_sum_job* job);
 bool fo_run_copy(const fo_loop* loop, const fo_copy_job* job);
 bool fo_copy(const fo_loop* loop, fo_matrix from, fo_matrix to);  // nothing, if they are the same
 bool fo_fill(const fo_loop* loop, fo_matrix to, double value);
@@ -128,8 +143,15 @@ bool fo_complete_head_gradients(const fo_loop* loop);
 typedef bool fo_loss_step(fo_loop* loop, fo_chunk chunk);
 fo_loss_step fo_take_states, fo_take_states_and_gradient, fo_take_gradient;
 fo_loss_step fo_take_gradient_of_all_ranks;  // once this rank's states are taken
+bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job);  // for the fused head
 bool fo_choose_gain(const fo_loop* loop);
 bool fo_finish_results(const fo_loop* loop);
+
+// fused.c, which takes the place of the staged head, the products and the passes over logits.
+bool fo_choose_route(fo_loop* loop);
+fo_head_plan fo_plan_fused(const fo_loop* loop, bool differentiates);
+int64_t fo_kept_bytes(const fo_loop* loop);
+bool fo_run_fused(const fo_loop* loop);
 
 // exchange.c
 bool fo_start_states(const fo_loop* loop);

@@ -101,19 +101,52 @@ bool fo_take_states_and_gradient(fo_loop* loop, fo_chunk chunk) {
   return fo_tokens_fused(&p.call, loop->host, loop->error);
 }
 
-bool fo_take_gradient(fo_loop* loop, fo_chunk chunk) {
+static void add_upstream(pass* p, fo_chunk chunk) {
+  const fo_loop* loop = p->loop;
   const fo_token_call* whole = &loop->call->tokens;
+  p->call.picked = fo_is_reduced(whole->options.form)
+                       ? whole->picked
+                       : view(p, "upstream", fo_in_chunk(loop->picked, chunk), index_dims(loop));
+  p->call.lse = view(p, "upstream", fo_in_chunk(loop->lse, chunk), 1);
+  p->call.entropy = view(p, "upstream", fo_in_chunk(loop->entropy, chunk), 1);
+  p->call.divisor = whole->divisor;
+}
+
+bool fo_take_gradient(fo_loop* loop, fo_chunk chunk) {
   pass p;
   open_logits(&p, loop, chunk, fo_in_chunk(loop->stats, chunk));
   if (loop->differentiates) add_gradient(&p, chunk);
-  p.call.picked = fo_is_reduced(whole->options.form)
-                      ? whole->picked
-                      : view(&p, "upstream", fo_in_chunk(loop->picked, chunk), index_dims(loop));
-  p.call.lse = view(&p, "upstream", fo_in_chunk(loop->lse, chunk), 1);
-  p.call.entropy = view(&p, "upstream", fo_in_chunk(loop->entropy, chunk), 1);
-  p.call.divisor = whole->divisor;
+  add_upstream(&p, chunk);
   p.call.scale_gradient = view(&p, "scale_gradient", fo_in_chunk(loop->scale_sums, chunk), 1);
   return fo_tokens_backward(&p.call, loop->host, loop->error);
+}
+
+// Every element of it is the one number of `m`.
+static fo_matrix repeated(fo_matrix m, int64_t rows, int64_t columns) {
+  return (fo_matrix){m.owner, m.data, m.dtype, rows, columns, 0, 0};
+}
+
+bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job) {
+  const bool is_backward = loop->call->is_backward;
+  const fo_chunk all = {0, loop->tokens};
+  pass p;
+  open_tokens(&p, loop, all);
+  p.call.logits = view(&p, "logits", repeated(loop->weight, loop->tokens, loop->classes), 2);
+  p.call.dim = 1;
+  p.call.stats = view(&p, "stats", fo_transposed(is_backward ? loop->stats : loop->partial), 2);
+  if (is_backward) {
+    add_upstream(&p, all);
+    return fo_describe_tokens(&fo_tokens_backward_op, &p.call, job, loop->error);
+  }
+  if (!loop->differentiates)
+    return fo_describe_tokens(&fo_tokens_partial_op, &p.call, job, loop->error);
+  add_gain(&p);
+  if (!fo_is_reduced(p.call.options.form)) {
+    p.call.picked =
+        view(&p, "gain", repeated(fo_columns_of(loop->gain, FO_GAIN, 1), loop->tokens, 1),
+             index_dims(loop));
+  }
+  return fo_describe_tokens(&fo_tokens_fused_op, &p.call, job, loop->error);
 }
 
 static bool merge_ranks_into_stats(const fo_loop* loop, fo_chunk chunk) {

@@ -85,9 +85,8 @@ static bool add_weight_gradient(const fo_loop* loop, const fo_piece* piece, fo_c
 static bool add_bias_gradient(const fo_loop* loop, fo_chunk chunk) {
   if (!loop->bias_sum.owner || loop->classes == 0) return true;
   const fo_column_sum_job job = {fo_for_chunk(loop->gradient, chunk), loop->bias_sum,
-                                 chunk.start > 0};
-  const fo_launch launch = fo_start_job(loop);
-  return fo_end_job(loop, loop->backend->run_column_sums(&job, &launch, loop->error));
+                                 chunk.start > 0, NULL};
+  return fo_sum_columns(loop, &job);
 }
 
 bool fo_start_gradients(const fo_loop* loop) {

@@ -1,41 +1,7 @@
 // Where each matrix of a call lies. The size query and the run both go through here.
-#include "ops/linear/loop.h"
-
-enum { ALIGNMENT = 256 };  // that cuBLAS wants of its workspace
-
-typedef struct {
-  const fo_tensor* memory;
-  int64_t used;
-} arena;
+#include "ops/linear/arena.h"
 
 static const fo_matrix NONE;
-
-static fo_matrix reserve_pitched(arena* a, int64_t rows, int64_t columns, int64_t pitch,
-                                 fo_dtype dtype) {
-  const int itemsize = fo_itemsize(dtype);
-  char* data = a->memory->data ? a->memory->data + a->used : NULL;
-  a->used += fo_ceil_div(rows * pitch * itemsize, ALIGNMENT) * ALIGNMENT;
-  return (fo_matrix){a->memory, data, dtype, rows, columns, pitch * itemsize, itemsize};
-}
-
-static fo_matrix reserve(arena* a, int64_t rows, int64_t columns, fo_dtype dtype) {
-  return reserve_pitched(a, rows, columns, columns, dtype);
-}
-
-static fo_matrix reserve_padded(arena* a, int64_t rows, int64_t columns, fo_dtype dtype) {
-  return reserve_pitched(a, rows, columns, fo_padded(columns, fo_itemsize(dtype)), dtype);
-}
-
-// A row for each token, with neighbouring tokens side by side as the kernels want their stats.
-static fo_matrix reserve_fields(arena* a, int64_t tokens, int64_t fields, fo_dtype dtype) {
-  return fo_transposed(reserve(a, fields, tokens, dtype));
-}
-
-// The gradient itself, if it can be summed in its own dtype.
-static fo_matrix sum_for(arena* a, const fo_tensor* gradient, fo_dtype dtype) {
-  const fo_matrix own = fo_matrix_of(gradient);
-  return own.dtype == dtype ? own : reserve(a, own.rows, own.columns, dtype);
-}
 
 // The nearest that a product can write.
 static fo_dtype written_dtype(const fo_linear_call* call, fo_dtype wanted) {
@@ -64,34 +30,33 @@ static fo_chunk_job chunk_job(const fo_loop* loop) {
       .blocks = fo_exchanges_blocks(call) && loop->differentiates ? &loop->blocks : NULL};
 }
 
-static void lay_out_chunk(arena* a, fo_loop* loop, const fo_chunk_job* job) {
+static void lay_out_chunk(fo_arena* a, fo_loop* loop, const fo_chunk_job* job) {
   const fo_linear_call* call = loop->call;
   const int64_t size = loop->chunks.size;
-  loop->input = fo_nested(call->input, 0, loop->token_dims);
   if (call->rows || loop->input.inner_dims > 0 || !fo_is_dense(loop->input.matrix) ||
       call->input->dtype != call->dtype || fo_zeroes_ignored(loop)) {
-    loop->staged_hidden = reserve_padded(a, size, loop->hidden, call->dtype);
+    loop->staged_hidden = fo_reserve_padded(a, size, loop->hidden, call->dtype);
   }
-  loop->logits = loop->gradient = reserve_padded(a, size, loop->classes, call->dtype);
-  if (job->keeps_logits) loop->gradient = reserve_padded(a, size, loop->classes, call->dtype);
+  loop->logits = loop->gradient = fo_reserve_padded(a, size, loop->classes, call->dtype);
+  if (job->keeps_logits) loop->gradient = fo_reserve_padded(a, size, loop->classes, call->dtype);
   if (job->stages_input_gradient) {
     const fo_dtype dtype = written_dtype(call, input_sum_dtype(call));
-    loop->staged_input_gradient = reserve(a, size, loop->hidden, dtype);
+    loop->staged_input_gradient = fo_reserve(a, size, loop->hidden, dtype);
   }
   if (loop->backend->run_product) {
-    loop->product_scratch = reserve(a, 1, loop->chunks.product_bytes, FO_BOOL);
+    loop->product_scratch = fo_reserve(a, 1, loop->chunks.product_bytes, FO_BOOL);
   }
 }
 
-static void lay_out_sums(arena* a, fo_loop* loop) {
+static void lay_out_sums(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
-  if (call->of_input) loop->input_sum = sum_for(a, call->of_input, input_sum_dtype(call));
+  if (call->of_input) loop->input_sum = fo_sum_for(a, call->of_input, input_sum_dtype(call));
   if (call->of_weight) {
     const fo_dtype dtype = written_dtype(call, call->of_weight->dtype);
     loop->weight_sum =
-        sum_for(a, call->of_weight, fo_sums_in_place(&loop->chunks, dtype) ? dtype : FO_F32);
+        fo_sum_for(a, call->of_weight, fo_sums_in_place(&loop->chunks, dtype) ? dtype : FO_F32);
   }
-  if (call->of_bias) loop->bias_sum = sum_for(a, call->of_bias, written_dtype(call, FO_F32));
+  if (call->of_bias) loop->bias_sum = fo_sum_for(a, call->of_bias, written_dtype(call, FO_F32));
 }
 
 static fo_piece piece_of(const fo_loop* loop, int64_t first, int64_t count) {
@@ -100,7 +65,7 @@ static fo_piece piece_of(const fo_loop* loop, int64_t first, int64_t count) {
                     fo_rows_of(loop->weight_sum, first, count)};
 }
 
-static void lay_out_head(arena* a, fo_loop* loop) {
+static void lay_out_head(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const int itemsize = fo_itemsize(call->dtype);
   const int64_t classes = loop->classes;
@@ -112,73 +77,79 @@ static void lay_out_head(arena* a, fo_loop* loop) {
   if (!takes_any && (weight.dtype != call->dtype || !fo_is_dense(weight))) {
     // In the order that it has, for the copy's sake.
     loop->weight = fo_has_dense_rows(weight) || !fo_is_dense(weight)
-                       ? reserve(a, classes, loop->hidden, call->dtype)
-                       : fo_transposed(reserve(a, loop->hidden, classes, call->dtype));
+                       ? fo_reserve(a, classes, loop->hidden, call->dtype)
+                       : fo_transposed(fo_reserve(a, loop->hidden, classes, call->dtype));
   }
   const fo_matrix bias = loop->bias = fo_matrix_of(call->bias);
   if (call->bias && !takes_any &&
       (bias.dtype != call->dtype || !fo_has_dense_rows(bias) || aligned < classes ||
-       (on_gpu && (uintptr_t)bias.data % ALIGNMENT != 0))) {
-    loop->bias = reserve_padded(a, 1, classes, call->dtype);
+       (on_gpu && (uintptr_t)bias.data % FO_ARENA_ALIGNMENT != 0))) {
+    loop->bias = fo_reserve_padded(a, 1, classes, call->dtype);
   }
 
   loop->main = piece_of(loop, 0, aligned);
   if (aligned == classes) return;
   const int64_t count = fo_padded(classes, itemsize) - aligned;
-  loop->last = (fo_piece){aligned, reserve(a, count, loop->hidden, call->dtype),
+  loop->last = (fo_piece){aligned, fo_reserve(a, count, loop->hidden, call->dtype),
                           fo_columns_of(loop->bias, aligned, count), NONE};
   if (call->of_weight) {
-    loop->last.weight_sum = reserve(a, count, loop->hidden, loop->weight_sum.dtype);
+    loop->last.weight_sum = fo_reserve(a, count, loop->hidden, loop->weight_sum.dtype);
   }
 }
 
-static fo_matrix token_values(arena* a, const fo_loop* loop, const fo_tensor* tensor) {
+static fo_matrix token_values(fo_arena* a, const fo_loop* loop, const fo_tensor* tensor) {
   if (!tensor) return NONE;
   const fo_nested_matrix own = fo_nested(tensor, 0, loop->token_dims);
   if (own.inner_dims == 0 && !loop->call->rows) return own.matrix;
-  return reserve(a, loop->taken, own.matrix.columns, tensor->dtype);
+  return fo_reserve(a, loop->taken, own.matrix.columns, tensor->dtype);
 }
 
-static void lay_out_backward(arena* a, fo_loop* loop) {
+static void lay_out_backward(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const fo_token_call* tokens = &call->tokens;
   const fo_nested_matrix stats = fo_nested(tokens->stats, 1, loop->token_dims);
   loop->stats = stats.matrix;
   if (call->rows || stats.inner_dims > 0 || !fo_has_dense_rows(fo_transposed(stats.matrix))) {
-    loop->stats = reserve_fields(a, loop->taken, stats.matrix.columns, stats.matrix.dtype);
+    loop->stats = fo_reserve_fields(a, loop->taken, stats.matrix.columns, stats.matrix.dtype);
   }
   if (!fo_is_reduced(tokens->options.form)) loop->picked = token_values(a, loop, tokens->picked);
   loop->lse = token_values(a, loop, tokens->lse);
   loop->entropy = token_values(a, loop, tokens->entropy);
-  if (call->of_scale) loop->scale_sums = reserve(a, loop->taken, 1, loop->stats_dtype);
+  if (call->of_scale) loop->scale_sums = fo_reserve(a, loop->taken, 1, loop->stats_dtype);
 }
 
-static void lay_out_forward(arena* a, fo_loop* loop) {
+static void lay_out_forward(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const fo_dtype dtype = loop->stats_dtype;
   const int64_t fields = FO_PARTIAL_FIELDS + loop->picks;
-  loop->partial = reserve_fields(a, loop->taken, fields, dtype);
-  loop->own_states = call->rows ? reserve_fields(a, loop->tokens, fields, dtype) : loop->partial;
+  loop->partial = fo_reserve_fields(a, loop->taken, fields, dtype);
+  loop->own_states = call->rows ? fo_reserve_fields(a, loop->tokens, fields, dtype) : loop->partial;
   loop->states = loop->own_states;
-  if (call->ranks > 0) loop->states = reserve_fields(a, loop->tokens, call->ranks * fields, dtype);
+  if (call->ranks > 0)
+    loop->states = fo_reserve_fields(a, loop->tokens, call->ranks * fields, dtype);
   if (!loop->differentiates) return;
-  loop->gain = reserve(a, 1, FO_GAIN_NUMBERS, dtype);
+  loop->gain = fo_reserve(a, 1, FO_GAIN_NUMBERS, dtype);
   if (call->ranks == 0) return;
   const int64_t size = loop->chunks.size;
-  if (call->rows) loop->chunk_states = reserve_fields(a, size, call->ranks * fields, dtype);
+  if (call->rows) loop->chunk_states = fo_reserve_fields(a, size, call->ranks * fields, dtype);
   loop->chunk_stats =
-      reserve_fields(a, size, FO_STAT_EXTRA + (call->tokens.options.smoothing != 0), dtype);
-  loop->chunk_losses = reserve(a, size, 1, dtype);
+      fo_reserve_fields(a, size, FO_STAT_EXTRA + (call->tokens.options.smoothing != 0), dtype);
+  loop->chunk_losses = fo_reserve(a, size, 1, dtype);
 }
 
 int64_t fo_lay_out(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
-  const fo_chunk_job job = chunk_job(loop);
-  loop->chunks = fo_plan_chunks(&job);
-  arena a = {loop->workspace, 0};
-  lay_out_chunk(&a, loop, &job);
-  lay_out_sums(&a, loop);
-  lay_out_head(&a, loop);
+  fo_arena a = {loop->workspace, 0};
+  loop->input = fo_nested(call->input, 0, loop->token_dims);
+  if (loop->is_fused) {
+    fo_lay_out_fused(&a, loop);
+  } else {
+    const fo_chunk_job job = chunk_job(loop);
+    loop->chunks = fo_plan_chunks(&job);
+    lay_out_chunk(&a, loop, &job);
+    lay_out_sums(&a, loop);
+    lay_out_head(&a, loop);
+  }
   loop->rows = fo_transposed(fo_matrix_of(call->rows));
   loop->index = token_values(&a, loop, call->tokens.index);
   loop->scale = token_values(&a, loop, call->tokens.scale);

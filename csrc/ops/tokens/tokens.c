@@ -19,6 +19,7 @@ typedef struct {
   fo_token_pass pass;
   fo_form_traits form;
   const fo_tensor* tensors[FO_TOKEN_OPERANDS];
+  bool is_run;  // and not only described
 } pass_call;
 
 // The tokens' dims and then the axis, with each operand's strides.
@@ -44,7 +45,7 @@ static bool has_what_it_needs(const pass_call* call) {
   if (!form.exists || !given->index) return false;
   if (!call->pass.makes_results) {
     const bool fuses = call->pass.sums && call->pass.differentiates;
-    return given->stats && (!fuses || (given->gradient && form.is_loss));
+    return given->stats && (!fuses || !call->is_run || (given->gradient && form.is_loss));
   }
   return given->picked && !given->gradient && (form.is_loss || given->lse) &&
          (!form.has_entropy || given->entropy);
@@ -280,13 +281,12 @@ static bool run_job(const fo_backend* backend, const void* job, const fo_plan* p
   return backend->run_tokens(job, plan, launch, error);
 }
 
-static bool run(const fo_token_pass* pass, const fo_token_call* given, fo_host* host,
-                fo_error* error) {
-  const fo_token_options* options = &given->options;
-  const pass_call call = {
+static pass_call call_of(const fo_token_pass* pass, const fo_token_call* given, bool is_run) {
+  return (pass_call){
       .given = given,
       .pass = *pass,
-      .form = fo_traits_of(options->form),
+      .is_run = is_run,
+      .form = fo_traits_of(given->options.form),
       .tensors = {[FO_LOGITS] = given->logits,
                   [FO_GRADIENT] = given->gradient,
                   [FO_PICKED] = given->picked,
@@ -297,6 +297,18 @@ static bool run(const fo_token_pass* pass, const fo_token_call* given, fo_host* 
                   [FO_INDEX] = given->index,
                   [FO_ENTROPY] = given->entropy},
   };
+}
+
+bool fo_describe_tokens(const fo_token_pass* pass, const fo_token_call* given, fo_token_job* job,
+                        fo_error* error) {
+  const pass_call call = call_of(pass, given, false);
+  return build_job(&call, job, error);
+}
+
+static bool run(const fo_token_pass* pass, const fo_token_call* given, fo_host* host,
+                fo_error* error) {
+  const fo_token_options* options = &given->options;
+  const pass_call call = call_of(pass, given, true);
   const fo_device device = given->logits->device;
   const fo_backend* backend = fo_find_backend(host, device, error);
   fo_token_job job;

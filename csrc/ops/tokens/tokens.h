@@ -42,4 +42,8 @@ bool fo_tokens_backward(const fo_token_call* call, fo_host* host, fo_error* erro
 // A loss's partial state and its gradient at once, from logits that hold every class.
 bool fo_tokens_fused(const fo_token_call* call, fo_host* host, fo_error* error);
 
+// Checks a pass's call and lays it out, for kernels that have the logits by other means.
+bool fo_describe_tokens(const fo_token_pass* pass, const fo_token_call* given, fo_token_job* job,
+                        fo_error* error);
+
 #endif

@@ -5,6 +5,7 @@ Where there is a safe way without one, that is taken. Else its use raises an err
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -80,6 +81,20 @@ def is_under_grad_transform() -> bool:
     if _grad_transform is None:
         _refuse(_GRAD)
     return any(each.key() == _grad_transform for each in _transforms() or [])
+
+
+def without_default_device() -> AbstractContextManager[Any]:
+    """Lifts torch.set_default_device's mode, if no other is on. Without these names, it stays."""
+    modes = (_find("overrides._get_current_function_mode_stack") or list)()
+    default_device = _find("utils._device.DeviceContext")
+    lifts = modes and all(type(each) is default_device for each in modes)
+    return ((lifts and _find("_C.DisableTorchFunction")) or nullcontext)()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under checkpointing or offloading. Without this name, yes."""
+    top = _find("_C._autograd._top_saved_tensors_default_hooks")
+    return top is None or top(True) is not None
 
 
 def is_exporting() -> bool:

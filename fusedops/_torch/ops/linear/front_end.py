@@ -14,7 +14,7 @@ from fusedops._torch.base.hooks import KERNEL_DTYPES
 from fusedops._torch.logits import checks, composed
 from fusedops._torch.logits.passes import stats_dtype
 
-from . import flops
+from . import ahead, flops
 from .loop import Head
 from .operators import Forward, Wanted, forward
 
@@ -125,6 +125,11 @@ def run(request: Request, check_targets: bool = False) -> Any:
         )
         wanted = Wanted(*needs) if forms else Wanted()
         head = Head(input, weight, bias, rows, product_dtype, limit)
-        return operator(Forward(head, tokens, dtype, keep_stats, wanted))
+        early = ahead.try_results(head, tokens, dtype) if has_kernel and any(needs) else None
+        return (
+            early
+            if early is not None
+            else operator(Forward(head, tokens, dtype, keep_stats, wanted))
+        )
 
     return checks.results_of(results, tokens, dtype)

@@ -47,27 +47,38 @@ def _ranks(group: str, vocabulary: Vocabulary, block_ends: Tensor | None) -> Ran
     return Ranks(size, gather, add_up, linear.BLOCK_TOKENS, block_ends)
 
 
-def run(head: Head, tokens: Tokens, results: Any, gradients: Gradients, is_backward: bool) -> None:
+def _loop_of(head: Head, **fields: Any) -> Loop:
+    _, weight, bias, rows, dtype, limit = head
+    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return Loop(weight, bias, rows, _DTYPE_NAMES[dtype], limit, multiply, tf32=tf32, **fields)
+
+
+def bytes_to_keep(head: Head, tokens: Tokens, results: Any) -> int:
+    """For backward, by a forward on one rank. 0 unless it is on the fused head."""
+    vocabulary = Vocabulary(tokens, head.weight.shape[0])
+    *_, kept = _C.linear_workspace(
+        None, None, head.input, tokens, vocabulary, results, _loop_of(head)
+    )
+    return kept
+
+
+def run(
+    head: Head,
+    tokens: Tokens,
+    results: Any,
+    gradients: Gradients,
+    is_backward: bool,
+    kept: Tensor | None = None,
+) -> None:
     """Backward has the upstream gradients as `results`."""
-    input, weight, bias, rows, dtype, limit = head
+    input, weight, _, rows, _, limit = head
     vocabulary, ranks = Vocabulary(tokens, weight.shape[0]), None
     if tokens.group is not None:
         has_blocks = rows is not None and not is_backward and FORMS[tokens.form].is_reduced
         ends = _block_ends(rows, tokens.indices.numel()) if has_blocks else None  # type: ignore[arg-type]
         ranks = _ranks(tokens.group, vocabulary, ends)
-    loop = Loop(
-        weight,
-        bias,
-        rows,
-        _DTYPE_NAMES[dtype],
-        limit,
-        multiply,
-        tf32=dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
-        is_backward=is_backward,
-        gradients=gradients,
-        ranks=ranks,
-    )
-    size, least = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
+    loop = _loop_of(head, is_backward=is_backward, gradients=gradients, ranks=ranks, kept=kept)
+    size, least, _ = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
     exchanges = ranks is not None and not is_backward
     if exchanges and limit < least:
         vocabulary.report_workspace(limit, least)

@@ -74,7 +74,7 @@ class HeadGradients(NamedTuple):
     scale: Any
 
 
-def _like(operand: Tensor | None, wanted: bool) -> Tensor | None:
+def like(operand: Tensor | None, wanted: bool) -> Tensor | None:
     return operand.new_empty(operand.shape) if wanted and operand is not None else None
 
 
@@ -151,10 +151,10 @@ def _backward(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients:
 def _allocate_gradient(call: Backward) -> HeadGradients:
     head, wanted = call.head, call.wanted
     return HeadGradients(
-        _like(head.input, wanted.of_input),
-        _like(head.weight, wanted.of_weight),
-        _like(head.bias, wanted.of_bias),
-        _like(call.tokens.scale, call.of_scale),
+        like(head.input, wanted.of_input),
+        like(head.weight, wanted.of_weight),
+        like(head.bias, wanted.of_bias),
+        like(call.tokens.scale, call.of_scale),
     )
 
 

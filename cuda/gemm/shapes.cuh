@@ -1,0 +1,55 @@
+// What a product's main loop and its epilogue agree on.
+//
+// An epilogue is a struct with tiling(), which the device works out; start(place, sums), which may
+// give a piece's sums other first values than 0; and finish(place, sums, writer). Whole warps call
+// both.
+#pragma once
+
+#include "device/packs.cuh"
+
+extern "C" {
+#include "core/head/tiles.h"
+#include "core/linear_matrix.h"
+}
+
+namespace fo {
+
+// A block's half of a tile is 128 rows of kWidth: two pieces of 64 rows. Its two warpgroups take
+// one piece each, or with kTurns both pieces of every other tile, so that one's epilogue runs
+// behind the other's products. An operand is flipped if its rows in memory run along the depth.
+template <int kWidth_, bool kTurns_, bool kLeftFlipped_, bool kRightFlipped_>
+struct ProductShape {
+  static constexpr int kWidth = kWidth_;
+  static constexpr bool kTurns = kTurns_, kLeftFlipped = kLeftFlipped_,
+                        kRightFlipped = kRightFlipped_;
+};
+
+constexpr int kPieceRows = 64;
+constexpr int kWarpRows = 16;
+
+// Of a warp's 16 rows, a thread holds two, 8 apart, and of every 8 columns two neighbours.
+struct Place {
+  int warp_row, first_column;
+  int column_tile, split;
+
+  FO_DEVICE int row(int half) const { return warp_row + 8 * half + threadIdx.x % FO_WARP / 4; }
+  FO_DEVICE int column(int sum) const {
+    return first_column + threadIdx.x % 4 * 2 + offset_of(sum);
+  }
+  static FO_DEVICE constexpr int offset_of(int sum) { return sum / 4 * 8 + sum % 2; }
+  static FO_DEVICE constexpr int half_of(int sum) { return sum / 2 % 2; }
+};
+
+// `piece` counts the four of a tile.
+template <class Shape>
+FO_DEVICE Place place_of(const fo_tile& tile, int piece) {
+  return {tile.band * FO_BAND + piece * kPieceRows + int(threadIdx.x / FO_WARP % 4) * kWarpRows,
+          tile.column * Shape::kWidth, tile.column, tile.split};
+}
+
+// Their rows are dense, and start on multiples of 16 bytes. The result may have no data.
+struct Matrices {
+  fo_matrix left, right, result;
+};
+
+}  // namespace fo
