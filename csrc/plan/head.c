@@ -15,15 +15,19 @@ static int64_t pulls_bytes(const fo_head_demand* d) {
   return FO_BAND * d->hidden * (int64_t)sizeof(float);
 }
 
-// Of a band, but for its sums and its pulls, which take turns in one place.
-static int64_t own_bytes(const fo_head_demand* d) {
-  const int64_t exponentials = d->differentiates ? fo_padded(d->classes, BF16_BYTES) : 0;
-  const int64_t numbers = sizeof(fo_head_row) + sizeof(fo_head_logits) + 2 * sizeof(float);
-  return FO_BAND * ((exponentials + fo_padded(d->hidden, BF16_BYTES)) * BF16_BYTES + numbers);
+static int64_t exponentials_bytes(const fo_head_demand* d) {
+  return d->differentiates ? FO_BAND * fo_padded(d->classes, BF16_BYTES) * BF16_BYTES : 0;
 }
 
+static int64_t rows_bytes(const fo_head_demand* d) {
+  const int64_t numbers = sizeof(fo_head_row) + sizeof(fo_head_logits) + 2 * sizeof(float);
+  return FO_BAND * (fo_padded(d->hidden, BF16_BYTES) * BF16_BYTES + numbers);
+}
+
+// The sums and the pulls take turns in one place.
 static int64_t band_bytes(const fo_head_demand* d) {
-  return own_bytes(d) + fo_max(sums_bytes(d), d->differentiates ? pulls_bytes(d) : 0);
+  return exponentials_bytes(d) + rows_bytes(d) +
+         fo_max(sums_bytes(d), d->differentiates ? pulls_bytes(d) : 0);
 }
 
 bool fo_head_fits(const fo_head_demand* demand) {
@@ -40,10 +44,20 @@ bool fo_head_fits(const fo_head_demand* demand) {
 static void cut_into_chunks(const fo_head_demand* d, fo_head_plan* plan) {
   const int64_t limit = d->differentiates ? d->limit : fo_min(d->limit, FO_HEAD_SUMS_BYTES);
   const int64_t bands = fo_ceil_div(d->tokens, FO_BAND);
-  plan->chunks = fo_ceil_div(bands, fo_clamp(limit / band_bytes(d), 1, FO_MOST_BANDS));
+  int64_t fitting = fo_clamp(limit / band_bytes(d), 1, FO_MOST_BANDS);
+  int64_t own_bytes = exponentials_bytes(d) + rows_bytes(d);
+  plan->sums_in_fp32 = fo_ceil_div(bands, fitting) > FO_HEAD_CHUNKS_IN_BF16;
+  if (plan->sums_in_fp32 && d->gradient_bytes > 0) {
+    const int64_t beside = limit / (band_bytes(d) - exponentials_bytes(d));
+    const int64_t borrowing =
+        fo_min(fo_min(d->gradient_bytes / exponentials_bytes(d), beside), FO_MOST_BANDS);
+    plan->borrows = borrowing > fitting;
+    if (plan->borrows) fitting = borrowing, own_bytes = rows_bytes(d);
+  }
+  plan->chunks = fo_ceil_div(bands, fitting);
   plan->most_bands = (int)fo_ceil_div(bands, plan->chunks);
   // What is left lets the pulls be cut into more parts.
-  const int64_t left = fo_min(limit - plan->most_bands * own_bytes(d), FO_HEAD_PULLS_BYTES);
+  const int64_t left = fo_min(limit - plan->most_bands * own_bytes, FO_HEAD_PULLS_BYTES);
   plan->pull_bands = (int)fo_clamp(left / pulls_bytes(d), plan->most_bands,
                                    (int64_t)plan->most_bands * plan->most_splits);
 }
@@ -72,8 +86,7 @@ fo_head_plan fo_plan_head(const fo_head_demand* demand) {
                        .pull_group = FO_HEAD_PULL_GROUP,
                        .weight_group = FO_HEAD_WEIGHT_GROUP,
                        .most_splits = FO_HEAD_MOST_SPLITS,
-                       .split_overhead = FO_HEAD_SPLIT_STEPS,
-                       .prefetches = true};
+                       .split_overhead = FO_HEAD_SPLIT_STEPS};
   cut_into_chunks(demand, &plan);
   choose_widths(demand, &plan);
   return plan;

@@ -8,7 +8,8 @@ typedef struct {
   int64_t tokens, classes, hidden;
   bool differentiates;  // so E is stored
   bool has_entropy;
-  int64_t limit;  // in bytes
+  int64_t limit;           // in bytes
+  int64_t gradient_bytes;  // of the weight's, if E may lie in it
   int workers;
 } fo_head_demand;
 

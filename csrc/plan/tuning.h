@@ -159,7 +159,7 @@ enum {
   // Bands of tokens, or for the weight's gradient of classes, that share the other operand in L2.
   FO_HEAD_LOGITS_GROUP = 16,
   FO_HEAD_PULL_GROUP = 8,
-  FO_HEAD_WEIGHT_GROUP = 8,
+  FO_HEAD_WEIGHT_GROUP = 16,
   // What a step of a tile costs beyond its width, in columns.
   FO_HEAD_TILE_OVERHEAD = 8,
   // A part of the pulls' depth costs about this many steps more, for writing and reading its sums.

@@ -168,7 +168,7 @@ def test_every_token_ignored(device):
 def test_log_probabilities_take_the_fewest_products(
     device, trained, bands, products, default_device
 ):
-    (input, weight, _), index = problem(device, (2 * BAND,), 8, 40, bias=False)
+    (input, weight, _), index = problem(device, (2 * BAND,), 8, 400, bias=False)
     operands = [x.requires_grad_(i < trained) for i, x in enumerate((input, weight))]
     mode = torch.device(input.device) if default_device else contextlib.nullcontext()
     with counting_products() as counted, mode:
@@ -196,6 +196,15 @@ def test_checkpointing_holds_no_workspace(device):
 def test_many_chunks_sum_the_weight_in_fp32(device):
     operands, target = problem(device, (12 * BAND,), 8, 40)
     check(operands, target, limit=room_for(1, operands[1]))
+
+
+@pytest.mark.sanitize
+def test_a_small_workspace_borrows_the_weights_gradient(device):
+    classes, hidden = 128, 2 * BAND
+    (input, weight, _), target = problem(device, (6 * BAND,), hidden, classes, bias=False)
+    with counting_products() as products:
+        check([input.detach(), weight, None], target, limit=2 * BAND * (6 * hidden + 64))
+    assert len(products) == 2 * 3
 
 
 @pytest.mark.sanitize

@@ -72,7 +72,8 @@ typedef struct {
   int pull_width, weight_width;                // of the gradient products' tiles
   int logits_group, pull_group, weight_group;  // see fo_tiling
   int most_splits, split_overhead;             // see fo_best_splits
-  bool prefetches;
+  bool sums_in_fp32;                           // the weight's gradient
+  bool borrows;  // E lies in that gradient, which is idle until its sum is rounded into it
 } fo_head_plan;
 
 // All that a step takes. Only those between the products need the last two.

@@ -4,6 +4,13 @@
 
 #include "ops/linear/loop.h"
 
+// A kept E must lie as forward left it.
+static int64_t bytes_to_borrow(const fo_loop* loop) {
+  const fo_tensor* gradient = loop->call->of_weight;
+  if (!gradient || gradient->dtype != FO_BF16 || loop->call->kept) return 0;
+  return loop->classes * loop->hidden * fo_itemsize(FO_BF16);
+}
+
 static fo_head_demand demand_of(const fo_loop* loop, bool differentiates) {
   return (fo_head_demand){loop->tokens,
                           loop->classes,
@@ -11,6 +18,7 @@ static fo_head_demand demand_of(const fo_loop* loop, bool differentiates) {
                           differentiates,
                           fo_traits_of(loop->call->tokens.options.form).has_entropy,
                           loop->call->limit,
+                          bytes_to_borrow(loop),
                           loop->fused.plan.workers};
 }
 

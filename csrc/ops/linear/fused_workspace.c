@@ -16,9 +16,10 @@ static void lay_out_chunk(fo_arena* a, fo_loop* loop) {
   const fo_head_plan* plan = &loop->fused.plan;
   fo_head_job* job = &loop->fused.job;
   const int64_t rows = (int64_t)plan->most_bands * FO_BAND;
-  fo_arena kept = {call->kept, 0};
+  fo_arena apart = {plan->borrows ? call->of_weight : call->kept, 0};
   if (call->kept || loop->differentiates) {
-    job->exponentials = fo_reserve_padded(call->kept ? &kept : a, rows, loop->classes, FO_BF16);
+    job->exponentials =
+        fo_reserve_padded(plan->borrows || call->kept ? &apart : a, rows, loop->classes, FO_BF16);
   }
   job->states = fo_reserve_padded(a, rows, loop->hidden, FO_BF16);
   job->rows = reserve_items(a, rows, sizeof *job->rows);
@@ -57,8 +58,7 @@ static void lay_out_sums(fo_arena* a, fo_loop* loop) {
   fo_head_job* job = &loop->fused.job;
   job->of_input = loop->input_sum = fo_matrix_of(call->of_input);
   if (call->of_weight) {
-    const bool in_bf16 =
-        call->of_weight->dtype == FO_BF16 && loop->fused.plan.chunks <= FO_HEAD_CHUNKS_IN_BF16;
+    const bool in_bf16 = call->of_weight->dtype == FO_BF16 && !loop->fused.plan.sums_in_fp32;
     job->weight_sum = fo_sum_for(a, call->of_weight, in_bf16 ? FO_BF16 : FO_F32);
   }
   if (call->of_bias) loop->bias_sum = fo_sum_for(a, call->of_bias, FO_F32);

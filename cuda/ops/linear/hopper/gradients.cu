@@ -44,19 +44,7 @@ struct WeightSum {
             0};
   }
 
-  // The copy engine adds slowly to lines that are not in L2.
-  FO_DEVICE void prefetch_sum(const Place& place) const {
-    const fo_matrix& sum = job.weight_sum;
-    const int end = min(place.first_column + kWidth, job.hidden) * int(sum.column_step);
-    const int first = place.first_column * int(sum.column_step) + threadIdx.x % 4 * 128;
-    FO_UNROLL for (int i = 0; i < 4; ++i) {
-      const int row = place.row(i % 2), byte = first + i / 2 * 512;
-      if (row < job.classes && byte < end) prefetch(sum.data + row * sum.row_step + byte);
-    }
-  }
-
   FO_DEVICE void start(const Place& place, float (&sums)[kWidth / 2]) const {
-    if (job.index > 0 && plan.prefetches) prefetch_sum(place);
     if (!job.class_weights) return;
     const float weights[] = {-job.class_weights[place.row(0)], -job.class_weights[place.row(1)]};
     FO_UNROLL for (int i = 0; i < kWidth / 2; ++i) {
