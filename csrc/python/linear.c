@@ -66,8 +66,10 @@ static const fo_tensor* as_owner(binding* b, PyObject* value, const char* name, 
 }
 
 static fo_dtype as_float_dtype(reader* r, PyObject* name) {
-  for (int dtype = FO_F16; !r->failed && PyUnicode_Check(name) && dtype <= FO_F64; ++dtype) {
-    if (PyUnicode_CompareWithASCIIString(name, FLOAT_NAMES[dtype]) == 0) return (fo_dtype)dtype;
+  const int count = sizeof FLOAT_NAMES / sizeof *FLOAT_NAMES;
+  for (int dtype = 0; !r->failed && PyUnicode_Check(name) && dtype < count; ++dtype) {
+    if (FLOAT_NAMES[dtype] && PyUnicode_CompareWithASCIIString(name, FLOAT_NAMES[dtype]) == 0)
+      return (fo_dtype)dtype;
   }
   return FO_OTHER_DTYPE;
 }

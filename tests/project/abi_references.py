@@ -15,7 +15,7 @@ sys.path.insert(0, sys.argv[1])
 from fusedops import _C
 
 CALLS = 200
-INT, FLOAT = 0, 2  # DLPack's codes
+INT, UINT, FLOAT = 0, 1, 2  # DLPack's codes
 memory = []
 
 
@@ -56,6 +56,13 @@ def results(picked=None, stats=None):
     return Record(picked=picked, lse=None, entropy=None, stats=stats, divisor=None)
 
 
+gradients = Record(input=None, weight=None, bias=None, scale=None, unit=None)
+loop = Record(weight=zeros(3, 3), bias=None, rows=None, dtype="float32", limit=1 << 20, kept=None)
+loop.is_backward = loop.tf32 = loop.takes_any_weight = False
+loop.multiply, loop.gradients, loop.ranks = lambda *_: None, gradients, None
+linear = (*host, x, *loss, results(row), loop)
+needs = _C.linear_workspace(*linear)
+
 # No type is a tensor's, nothing intercepts, and forward mode is off: see csrc/python/pytorch.c.
 hooks = {"tensor_type": bytes, "parameter_type": bytes, "interceptors": ()}
 hooks |= {"forward_ad_globals": {"level": -1}, "forward_level_name": "level"}
@@ -78,6 +85,11 @@ CASES = [  # an entry, its arguments and its result
     ("tokens_finish", (*host, states, 0, *loss, results(row)), None),
     ("tokens_backward", (*host, x, 1, *loss, results(row, zeros(2, 2)), like_x, None), None),
     ("tokens_fused", (*host, x, 1, *loss, results(stats=state), like_x), None),
+    ("linear_workspace", linear, needs),
+    ("linear", (*linear, zeros(needs[0], code=UINT, bits=8)), None),
+    ("linear_rescale", (*host, x, zeros(), like_x), None),
+    ("plan_chunks", (2, 3, 3, 4, 1 << 20), _C.plan_chunks(2, 3, 3, 4, 1 << 20)),
+    ("watch_products", (None,), None),
     ("check_indices", (target, 3, None), None),
     ("bind_torch", (), None),
     ("is_direct", (), True),
@@ -99,7 +111,6 @@ CASES = [  # an entry, its arguments and its result
     ("instruction_sets", (), _C.instruction_sets()),
     ("last_plan", (), _C.last_plan()),
 ]
-NEED_A_GPU = {"product", "rescale"}  # they return as the others do
 WATCHED = {"None": None, "True": True, "False": False, "an array": x, "a field": target}
 
 
@@ -113,7 +124,7 @@ def gains(entry, arguments):
 
 def main():
     entries = {name for name, value in vars(_C).items() if type(value) is type(len)}
-    untested = entries - NEED_A_GPU - {name for name, _, _ in CASES}
+    untested = entries - {name for name, _, _ in CASES}
     assert not untested, f"add a case for {untested}"
     gc.disable()
     memory.append([None, True, False] * CALLS * len(CASES) * 2)  # so that a loss is not fatal

@@ -74,7 +74,7 @@ bool fo_choose_gain(const fo_loop* loop) {
   const fo_token_call* tokens = &loop->call->tokens;
   fo_gain_job job = {.targets = loop->index,
                      .ignore_index = tokens->options.ignore_index,
-                     .averages = tokens->options.form == FO_MEAN_LOSS,
+                     .averages = fo_traits_of(tokens->options.form).averages,
                      .lifts = loop->call->dtype == FO_F16,
                      .scale = fabs(tokens->scale_number),
                      .z_loss = fabs(tokens->options.z_loss),
