@@ -1,4 +1,4 @@
-// The job of a linear form that needs no vectors. The others are in vector/linear.h.
+// The job of a linear form that needs no vectors. The others are in ops/linear/linear.c.
 #ifndef FUSEDOPS_CPU_LINEAR_H
 #define FUSEDOPS_CPU_LINEAR_H
 

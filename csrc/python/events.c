@@ -1,4 +1,4 @@
-// CUDA events for fusedops/_in_flight.py: see fusedops/_C.pyi.
+// CUDA events for fusedops/_arrays/in_flight.py: see fusedops/_C.pyi.
 #include "core/events.h"
 
 #include "python/binding.h"

@@ -15,7 +15,7 @@ def _has_torch() -> bool:
     return _torch is not None
 
 
-# What torch.compiler.assume_constant_result sets: the one private name outside _torch/private.py,
+# What torch.compiler.assume_constant_result sets: the one private name outside base/private.py,
 # as it is needed before PyTorch is imported. Without it torch.compile traces sys.modules, and
 # raises whenever its own walk through them imports one more.
 _has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
