@@ -85,7 +85,7 @@ def is_under_grad_transform() -> bool:
 
 def without_default_device() -> AbstractContextManager[Any]:
     """Lifts torch.set_default_device's mode, if no other is on. Without these names, it stays."""
-    modes = (_find("overrides._get_current_function_mode_stack") or list)()
+    modes: list[Any] = (_find("overrides._get_current_function_mode_stack") or list)()
     default_device = _find("utils._device.DeviceContext")
     lifts = modes and all(type(each) is default_device for each in modes)
     return ((lifts and _find("_C.DisableTorchFunction")) or nullcontext)()
