@@ -47,7 +47,7 @@ static void cut_into_chunks(const fo_head_demand* d, fo_head_plan* plan) {
   int64_t fitting = fo_clamp(limit / band_bytes(d), 1, FO_MOST_BANDS);
   int64_t own_bytes = exponentials_bytes(d) + rows_bytes(d);
   plan->sums_in_fp32 = fo_ceil_div(bands, fitting) > FO_HEAD_CHUNKS_IN_BF16;
-  if (plan->sums_in_fp32 && d->gradient_bytes > 0) {
+  if (plan->sums_in_fp32 && d->gradient_bytes > 0 && exponentials_bytes(d) > 0) {
     const int64_t beside = limit / (band_bytes(d) - exponentials_bytes(d));
     const int64_t borrowing =
         fo_min(fo_min(d->gradient_bytes / exponentials_bytes(d), beside), FO_MOST_BANDS);
