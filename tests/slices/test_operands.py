@@ -122,3 +122,11 @@ def test_packed_dtypes_are_refused_by_name():
             fusedops.softmax(**{"input": x, "dim": 1, name: packed})
     with pytest.raises(NotImplementedError, match=r"^dtype is torch\.float4"):
         fusedops.logsumexp(x, 1, dtype=packed.dtype)
+
+
+def test_an_fp64_bias_makes_a_broadcast_gradient_sum_in_fp64(device):
+    input = torch.zeros(1, device=device, requires_grad=True)
+    for length in range(500, 540):
+        bias = torch.randn(length, dtype=torch.float64).to(device)
+        result = fusedops.logsumexp(input, 0, bias=bias, dtype=torch.bfloat16)
+        assert torch.autograd.grad(result, input, torch.full_like(result, 1.3125))[0] == 1.3125

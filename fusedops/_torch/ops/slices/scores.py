@@ -110,12 +110,13 @@ def operand_gradients(
 
     A broadcast operand's is summed from it in full precision, and freed before the next.
     """
+    has_fp64 = any(each is not None and each[1] == torch.float64 for each in ctx.operands.values())
+    working = torch.float64 if has_fp64 else working_dtype(torch.float32, upstream)
 
     def gradient_of(operand: str, factor: Tensor | None, number: float) -> Tensor:
         shape, dtype = ctx.operands[operand]
         if shape == ctx.shape:
             return gradient_times(Factor(factor, number, dtype))
-        working = working_dtype(dtype, upstream, input, scale)
         return gradient_times(Factor(factor, number, working)).sum_to_size(shape).to(dtype)
 
     to_scale = gradient_of("scale", input, 1.0) if needs["scale"] else None
@@ -128,8 +129,7 @@ def operand_gradients(
             to_input is not None
             and unscaled
             and to_input.shape == ctx.shape
-            and to_input.dtype
-            == (dtype if shape == ctx.shape else working_dtype(dtype, upstream, input, scale))
+            and to_input.dtype == (dtype if shape == ctx.shape else working)
         ):
             to_bias = to_input.sum_to_size(shape).to(dtype)
         else:
