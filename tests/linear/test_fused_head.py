@@ -35,13 +35,13 @@ def room_for(bands, weight):
     return int((bands + 0.5) * BAND * (2.1 * (classes + 64) + 6 * hidden + 256))
 
 
-def assert_gradient(actual, expected, name):
+def assert_gradient(actual, expected, name, terms=None):
+    """A class's row sums over tokens, whose terms may cancel. `terms` has their norm."""
     error = (actual.double() - expected).flatten(0, -2) if actual.ndim > 1 else actual - expected
     assert error.norm() <= IN_NORM * expected.norm(), name
     if actual.ndim > 1:
         sizes = expected.flatten(0, -2).norm(dim=1)
-        # A class's row sums over tokens, whose terms may cancel.
-        least = sizes.median() / 2 if name == "weight" else 1e-36
+        least = (sizes.median() / 2 if terms is None else terms) if name == "weight" else 1e-36
         assert (error.norm(dim=1) <= IN_EACH_ROW * sizes.clamp(min=least)).all(), name
 
 
@@ -56,9 +56,8 @@ def check(operands, index, *, stats=False, used=slice(None), atol=2e-5, limit=No
     exact = [None if x is None else x.detach().double().requires_grad_() for x in rounded]
     states = exact[0] if stats else torch.where((index == -100)[..., None], 0, exact[0])
     options = {key: x.double() if torch.is_tensor(x) else x for key, x in options.items()}
-    wanted = (stats_of if stats else loss_of)(
-        functional.linear(states, *exact[1:]), index, **options
-    )
+    logits = functional.linear(states, *exact[1:])
+    wanted = (stats_of if stats else loss_of)(logits, index, **options)
     wanted = wanted if stats else [wanted]
     torch.testing.assert_close([x.double() for x in results], wanted, rtol=2e-5, atol=atol)
 
@@ -68,12 +67,13 @@ def check(operands, index, *, stats=False, used=slice(None), atol=2e-5, limit=No
     # A power of two, or a mean's gradient would be rounded again.
     upstream = [torch.randn_like(x) if x.ndim else x.new_tensor(-2) for x in results[used]]
     found = torch.autograd.grad(results[used], [operands[i] for i in places], upstream)
-    expected = torch.autograd.grad(
-        wanted[used], [exact[i] for i in places], [each.double() for each in upstream]
+    *expected, of_logits = torch.autograd.grad(
+        wanted[used], [*(exact[i] for i in places), logits], [each.double() for each in upstream]
     )
+    terms = (of_logits * states.detach().norm(dim=-1, keepdim=True)).flatten(0, -2).norm(dim=0)
     for i, actual, truth in zip(places, found, expected, strict=True):
         assert actual.dtype == operands[i].dtype
-        assert_gradient(actual, truth, ["input", "weight", "bias"][i])
+        assert_gradient(actual, truth, ["input", "weight", "bias"][i], terms)
     return [*results, *found]
 
 
