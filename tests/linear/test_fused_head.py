@@ -19,6 +19,7 @@ from fusedops import _C
 BF16 = torch.bfloat16
 BAND = 256
 IN_NORM, IN_EACH_ROW = 4e-3, 1e-2
+UNDERFLOW = 1e-33  # a smaller row comes from probabilities that fp32 flushes to 0
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def check(operands, index, *, stats=False, used=slice(None), atol=2e-5, limit=No
     terms = (of_logits * states.detach().norm(dim=-1, keepdim=True)).flatten(0, -2).norm(dim=0)
     for i, actual, truth in zip(places, found, expected, strict=True):
         assert actual.dtype == operands[i].dtype
-        assert_gradient(actual, truth, ["input", "weight", "bias"][i], terms)
+        assert_gradient(actual, truth, ["input", "weight", "bias"][i], terms + UNDERFLOW)
     return [*results, *found]
 
 
