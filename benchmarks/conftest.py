@@ -1,5 +1,6 @@
 """`pytest benchmarks` prints one table. --benchmark-json=FILE saves it."""
 
+import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -7,6 +8,7 @@ from typing import Any
 
 import pytest
 import torch
+from harness.head_peers import PEERS
 from harness.report import Row, table
 from harness.timing import copy_bandwidth
 
@@ -26,10 +28,29 @@ def machine() -> str:
     return f"{torch.cuda.get_device_name()}, copy {copy_bandwidth() / 1e6:.2f} TB/s, {named}"
 
 
+def peer_names(text: str) -> list[str]:
+    names = text.split(",")
+    for name in names:
+        if name not in PEERS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
+    return names
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--no-peers", action="store_true", help="time large calls against the floor only"
     )
+    parser.addoption(
+        "--peers",
+        type=peer_names,
+        default=list(PEERS),
+        help=f"the linear forms' peers, where installed (default: {','.join(PEERS)})",
+    )
+
+
+@pytest.fixture
+def peers(pytestconfig: pytest.Config) -> list[str]:
+    return [] if pytestconfig.getoption("--no-peers") else pytestconfig.getoption("--peers")
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -74,5 +95,5 @@ def pytest_benchmark_group_stats() -> list[object]:
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     if _rows:
         terminalreporter.section(machine())
-        for line in table(_rows):
+        for line in [*table(_rows), "", *(note for row in _rows for note in row.notes())]:
             terminalreporter.write_line(line)

@@ -2,7 +2,18 @@
 
 from dataclasses import dataclass, field
 
-PEERS = ["PyTorch", "compile", "Liger", "CCE", "torch.neg", "SciPy", "sum"]
+PEERS = [
+    "PyTorch",
+    "compile",
+    "QuACK",
+    "Liger",
+    "Liger16",
+    "TRL",
+    "CCE",
+    "torch.neg",
+    "SciPy",
+    "sum",
+]
 
 
 @dataclass
@@ -14,6 +25,8 @@ class Row:
     terabytes_a_second: float | None = None
     # Each candidate's peak GiB beyond the gradients.
     memory: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)  # each candidate's, against a reference
+    failures: dict[str, str] = field(default_factory=dict)  # why a peer has no time
     # For each target: what it is measured against, our time over that, and the most it may be.
     targets: list[tuple[str, float, float]] = field(default_factory=list)
 
@@ -41,10 +54,21 @@ class Row:
             f"{self.microseconds:.{2 if self.microseconds < 100 else 0}f}",
             f"{self.terabytes_a_second:.2f}" if self.terabytes_a_second else "",
             ratio(self.floor),
-            *[ratio(self.peers.get(peer)) for peer in PEERS],
+            *["fails" if peer in self.failures else ratio(self.peers.get(peer)) for peer in PEERS],
             f"{self.memory['fusedops']:.3f}" if self.memory else "",
             "missed: " + ", ".join(misses) if misses else "met",
         ]
+
+    def notes(self) -> list[str]:
+        """What the table has no room for: the peers' memory and errors, and their failures."""
+        if len(self.errors) + len(self.failures) < 2:
+            return []
+        figures = [
+            f"{name} {self.memory[name]:.2f} GiB, error {error:.1e}"
+            for name, error in self.errors.items()
+        ]
+        failures = [f"  {name} fails: {why}" for name, why in self.failures.items()]
+        return [f"{self.name}: {'; '.join(figures)}", *failures]
 
 
 def table(rows: list[Row]) -> list[str]:
