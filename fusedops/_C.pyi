@@ -9,11 +9,12 @@ _Allocator: TypeAlias = Callable[[_Array, int], _Array] | None
 _Stream: TypeAlias = int | None
 
 # Records, whose fields are read by name. They must be stored, not computed by a property.
-# indices, scale, scale_number, softcap, form, ignore_index, smoothing, z_loss
+# indices, scale, token_weight, mask, scale_number, softcap, form, ignore_index, has_ignored,
+# smoothing, z_loss, details
 _Tokens: TypeAlias = Any
 # first, classes, weight
 _Vocabulary: TypeAlias = Any
-# picked, lse, entropy, stats, divisor: each an array or None
+# picked, lse, entropy, stats, divisor, and with details their four: each an array or None
 _Results: TypeAlias = Any
 
 CUDA_ARCHITECTURES: str
@@ -26,6 +27,8 @@ LOGPROBS: int
 LOGPROBS_AND_ENTROPY: int
 
 PARTIAL_FIELDS: int  # of a partial state, before each index's score
+DETAIL_FIELDS: int  # that details add to it
+MOST_UNSORTED_PICKS: int  # indices a token that backward takes in any order
 STAT_EXTRA: int  # fields of the stats, before the one that entropy or smoothing adds
 FEW_DIMS: int  # logits with more are worked on in fp64
 MAX_DIMS: int
@@ -173,7 +176,7 @@ def tokens_fused(
 ) -> None: ...
 
 # Raises IndexError for the first index out of range. The array must be on the CPU.
-def check_indices(index: _Array, classes: int, ignore_index: int | None, /) -> None: ...
+def check_indices(index: _Array, classes: int, ignore_index: int | None, name: str, /) -> None: ...
 
 # The linear forms: see csrc/ops/linear/linear.h. `loop` is a Loop of _spec/linear.py. The first
 # gives the fields of fo_linear_needs.
@@ -213,6 +216,7 @@ def plan_chunks(
     keeps_logits: bool = False,
     stages_input_gradient: bool = False,
     block_tokens: int = 0,
+    widens_logits: bool = False,
 ) -> dict[str, Any]: ...
 
 # For tests: `watcher` gets the shape of each product's left operand.

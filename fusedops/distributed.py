@@ -6,6 +6,7 @@ a scale) its whole gradient: nothing is left to sum or to average over the group
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ._spec import arguments as _arguments
 from ._spec import tokens as _tokens
 from ._spec.linear import workspace_limit
 from ._spec.merge import Parts
-from ._spec.tokens import Tokens, TokenStats
+from ._spec.tokens import Tokens
 from ._torch import from_head, from_logits
 from ._torch.base import tensors
 from ._torch.sharded import across_ranks
@@ -98,9 +99,11 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
-    scale: float | None = None,
+    scale: Any = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    token_weight: Tensor | None = None,
+    mask: Tensor | None = None,
     dtype: torch.dtype | None = None,
     check_targets: bool = False,
     out: Tensor | None = None,
@@ -112,12 +115,19 @@ def cross_entropy(
 
     Without it, the shards are equal and in rank order. `target` and `weight` are the same on every
     rank, and cover the whole vocabulary. With `num_classes`, the shards must add up to it.
+    `mask` is for this rank's logits.
     """
     _check_local("input", input)
     if size_average is not None or reduce is not None:
         reduction = _tokens.legacy_reduction(size_average, reduce)
     options = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
-    sharded = _sharded(_tokens.for_loss(*options), group, vocab_start, num_classes, check_targets)
+    sharded = _sharded(
+        _tokens.for_loss(*options, token_weight, mask),
+        group,
+        vocab_start,
+        num_classes,
+        check_targets,
+    )
     return from_logits(input, sharded, dtype, False, out).picked  # type: ignore[no-any-return]
 
 
@@ -128,17 +138,20 @@ def token_logprobs(
     scale: Any = None,
     softcap: float | None = None,
     entropy: bool = False,
+    ignore_index: int | None = None,
+    details: Sequence[str] = (),
     out: Any = None,
     group: Any = None,
     vocab_start: int | None = None,
     num_classes: int | None = None,
-) -> TokenStats:
+) -> Any:
     """`fusedops.token_logprobs`, with the classes sharded as in `cross_entropy`."""
     _check_local("logits", logits)
-    sharded = _sharded(
-        _tokens.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
+    local = _tokens.for_logprobs(index, scale, softcap, entropy, ignore_index, details)
+    results = from_logits(
+        logits, _sharded(local, group, vocab_start, num_classes), None, False, out
     )
-    return _tokens.token_stats(from_logits(logits, sharded, None, False, out))
+    return _tokens.returned(_tokens.token_stats(results), results, details)
 
 
 def linear_cross_entropy(
@@ -151,9 +164,11 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    scale: float | None = None,
+    scale: Any = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    token_weight: Tensor | None = None,
+    details: Sequence[str] = (),
     dtype: torch.dtype | None = None,
     check_targets: bool = False,
     skip_ignored: bool = False,
@@ -163,7 +178,7 @@ def linear_cross_entropy(
     group: Any = None,
     vocab_start: int | None = None,
     num_classes: int | None = None,
-) -> Tensor:
+) -> Any:
     """`fusedops.linear_cross_entropy`, where this rank has the head's rows from `vocab_start` on.
 
     `input` is the same on every rank.
@@ -172,10 +187,13 @@ def linear_cross_entropy(
     _check_local("linear_weight", linear_weight)
     _arguments.check_flag("skip_ignored", skip_ignored)
     given = target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
-    sharded = _sharded(_tokens.for_loss(*given), group, vocab_start, num_classes, check_targets)
+    local = _tokens.for_loss(*given, token_weight, None, details)._replace(
+        unrounded=options is not None
+    )
+    sharded = _sharded(local, group, vocab_start, num_classes, check_targets)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    loss: Tensor = from_head(*head, sharded, dtype, False, skip_ignored, out).picked
-    return loss
+    results = from_head(*head, sharded, dtype, False, skip_ignored, out)
+    return _tokens.returned(results.picked, results, details)
 
 
 def linear_token_logprobs(
@@ -187,17 +205,19 @@ def linear_token_logprobs(
     scale: Any = None,
     softcap: float | None = None,
     entropy: bool = False,
+    ignore_index: int | None = None,
+    details: Sequence[str] = (),
     max_workspace_bytes: int | None = None,
     out: Any = None,
     group: Any = None,
     vocab_start: int | None = None,
     num_classes: int | None = None,
-) -> TokenStats:
+) -> Any:
     """`fusedops.linear_token_logprobs`, with the head sharded as in `linear_cross_entropy`."""
     _check_local("input", input)
     _check_local("linear_weight", linear_weight)
-    sharded = _sharded(
-        _tokens.for_logprobs(index, scale, softcap, entropy), group, vocab_start, num_classes
-    )
+    local = _tokens.for_logprobs(index, scale, softcap, entropy, ignore_index, details)
+    sharded = _sharded(local, group, vocab_start, num_classes)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    return _tokens.token_stats(from_head(*head, sharded, None, False, False, out))
+    results = from_head(*head, sharded, None, False, False, out)
+    return _tokens.returned(_tokens.token_stats(results), results, details)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -91,9 +92,9 @@ def _options_of(module: torch.nn.Module, *more: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in (*names, "check_targets", *more)}
 
 
-def _check(module: torch.nn.Module) -> None:
+def _check(module: torch.nn.Module, *more: str) -> None:
     """Reports a bad option where it was given, and not at the first call."""
-    options = _options_of(module)
+    options = _options_of(module, *more)
     del options["check_targets"]
     _for_loss(None, **options)
 
@@ -110,7 +111,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         reduction: str = "mean",
         label_smoothing: float = 0.0,
         *,
-        scale: float | None = None,
+        scale: Any = None,
         softcap: float | None = None,
         z_loss: float = 0.0,
         check_targets: bool = False,
@@ -120,12 +121,23 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         self.check_targets = check_targets
         _check(self)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return _tokens.cross_entropy(input, target, **_options_of(self))
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        token_weight: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        return _tokens.cross_entropy(
+            input, target, token_weight=token_weight, mask=mask, **_options_of(self)
+        )
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
     """A head, `linear`, and its loss. `dtype` is the head's; the rest are as in the function."""
+
+    details: Sequence[str] = ()  # for modules that were pickled without it
 
     def __init__(
         self,
@@ -141,12 +153,13 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
         options: object = None,
-        scale: float | None = None,
+        scale: Any = None,
         softcap: float | None = None,
         z_loss: float = 0.0,
         check_targets: bool = False,
         skip_ignored: bool = False,
         max_workspace_bytes: int | None = None,
+        details: Sequence[str] = (),
     ) -> None:
         super().__init__()
         if weight is not None and weight.shape != (num_classes,):
@@ -157,12 +170,12 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.label_smoothing, self.options = label_smoothing, options
         self.scale, self.softcap, self.z_loss = scale, softcap, z_loss
         self.check_targets, self.skip_ignored = check_targets, skip_ignored
-        self.max_workspace_bytes = max_workspace_bytes
-        _check(self)
+        self.max_workspace_bytes, self.details = max_workspace_bytes, details
+        _check(self, "details")
         outputs = num_classes * math.prod(out_features)
         self.linear = torch.nn.Linear(in_features, outputs, bias, device, dtype)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor, *, token_weight: Tensor | None = None) -> Any:
         weight: Any = self.linear.weight
         bias: Any = self.linear.bias
         if self.out_features:
@@ -170,8 +183,10 @@ class LinearCrossEntropyLoss(torch.nn.Module):
             weight, bias = [
                 None if each is None else each.unflatten(0, shape) for each in (weight, bias)
             ]
-        options = _options_of(self, "skip_ignored", "max_workspace_bytes")
-        return _tokens.linear_cross_entropy(input, weight, target, linear_bias=bias, **options)
+        options = _options_of(self, "skip_ignored", "max_workspace_bytes", "options", "details")
+        return _tokens.linear_cross_entropy(
+            input, weight, target, linear_bias=bias, token_weight=token_weight, **options
+        )
 
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}, reduction={self.reduction!r}"

@@ -16,7 +16,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("oracle", "token_oracle", "linear_oracle")
+pytest.register_assert_rewrite("oracle", "token_oracle", "linear_oracle", "option_oracle")
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 INSTRUCTION_SETS = _C.instruction_sets() + ["qemu"] * ("neon" not in _C.instruction_sets())

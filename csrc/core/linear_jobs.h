@@ -44,7 +44,8 @@ typedef struct {
 enum { FO_GAIN, FO_DIVISOR, FO_INVERSE_UNIT, FO_GAIN_NUMBERS };
 
 typedef struct {
-  fo_matrix targets, class_weight;  // columns; the second may be absent
+  fo_matrix targets, class_weight, token_weights,
+      scales;  // columns; all but the first may be absent
   int64_t ignore_index;
   bool averages, lifts;
   double scale, z_loss;  // their sizes

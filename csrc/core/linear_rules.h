@@ -62,10 +62,12 @@ FO_LINEAR_RULE void fo_write_gain_number(const fo_matrix* row, int place, double
   }
 }
 
-// `counted` sums the targets' class weights, and `largest` is the greatest size of any.
-FO_LINEAR_RULE void fo_write_gain(const fo_gain_job* job, double counted, double largest) {
+// `counted` sums the targets' class weights, and `largest` is the greatest size of any. `factor` is
+// that of a counted token's own weight times its own scale.
+FO_LINEAR_RULE void fo_write_gain(const fo_gain_job* job, double counted, double largest,
+                                  double factor) {
   const double divisor = job->averages ? counted : 1;
-  const double bound = (largest + job->z_loss * 2 * FO_LARGEST_FP16_LSE) * job->scale;
+  const double bound = (largest + job->z_loss * 2 * FO_LARGEST_FP16_LSE) * job->scale * factor;
   const double gain = job->lifts ? FO_FP16_ROOM / (bound < 1e-20 ? 1e-20 : bound) : 1;
   // A lifted gradient is divided only later, by the unit.
   const double inverse_unit = job->lifts ? gain * divisor : 1;

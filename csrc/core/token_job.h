@@ -77,13 +77,36 @@ enum {
   FO_CLASS_WEIGHT,
   FO_INDEX,
   FO_ENTROPY,
+  FO_TOKEN_WEIGHT,
+  FO_CLASS_MASK,
   FO_TOKEN_OPERANDS,
+};
+
+// Results that describe a token's scores, and have no gradient: their places, and their bits.
+enum {
+  FO_ARGMAX_PLACE,
+  FO_MEAN_LOGIT_PLACE,
+  FO_LOG_SUM_SQ_PROBS_PLACE,
+  FO_ENTROPY_PLACE,
+  FO_DETAILS
+};
+enum {
+  FO_ARGMAX = 1 << FO_ARGMAX_PLACE,
+  FO_MEAN_LOGIT = 1 << FO_MEAN_LOGIT_PLACE,
+  FO_LOG_SUM_SQ_PROBS = 1 << FO_LOG_SUM_SQ_PROBS_PLACE,
+  FO_ENTROPY_DETAIL = 1 << FO_ENTROPY_PLACE,
 };
 
 // A partial state's fields. Each index's score follows, or NaN if it is not in the range.
 enum { FO_PARTIAL_MAX, FO_PARTIAL_SUM, FO_PARTIAL_MOMENT, FO_PARTIAL_MASS, FO_PARTIAL_FIELDS };
-// The stats that the gradient needs. The last is there only with entropy or smoothing.
-enum { FO_STAT_MAX, FO_STAT_EXCESS, FO_STAT_EXTRA };
+// After the scores, in a job that `describes`: see core/tokens/details.h.
+enum { FO_DETAIL_FIELDS = 9 };
+// The stats that the gradients need. The third is there only with entropy or smoothing, and the
+// fourth in a job that `counts_classes`. With token weights, the unweighted loss comes last.
+enum { FO_STAT_MAX, FO_STAT_EXCESS, FO_STAT_EXTRA, FO_STAT_CLASSES };
+
+// With more indices a token, backward wants those after the first in order.
+enum { FO_MOST_UNSORTED_PICKS = 32 };
 
 typedef struct {
   fo_token_form form;
@@ -92,7 +115,13 @@ typedef struct {
   int64_t ignore_index;
   double softcap;  // 0 for none
   double smoothing, z_loss;
+  int details;       // a set of them
+  bool has_ignored;  // whether log-probabilities heed ignore_index, as a loss always does
 } fo_token_options;
+
+static inline bool fo_ignores(const fo_token_options* options) {
+  return options->has_ignored || fo_is_loss(options->form);
+}
 
 // What the layout does not say. Steps are in bytes.
 typedef struct {
@@ -101,7 +130,12 @@ typedef struct {
   int64_t field_step;  // between the fields of the partial states that are finished
   char* total;         // the mean or the sum, in FO_PICKED's dtype
   char* divisor;       // of the mean, in the stats' dtype: forward writes it and backward reads it
-  char* scale_gradient;  // laid out as one field of the stats
+  // Laid out as one field of the stats.
+  char* scale_gradient;
+  char* details[FO_DETAILS];
+  int stats_fields;
+  bool counts_classes;  // smoothing needs the number that a mask keeps, beside their weights' sum
+  bool describes;       // it sums what that number and the details need
 } fo_token_extras;
 
 typedef struct {

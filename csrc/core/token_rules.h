@@ -16,8 +16,9 @@
 typedef struct {
   int64_t target;  // the first index
   fo_real scale;
-  fo_real weight, upstream;  // of a loss
+  fo_real weight, upstream;  // of a loss: its target's class weight, and times its token weight
   fo_truth counted;
+  fo_real classes;  // that smoothing is spread over, with class weights
 } fo_token;
 
 // core/max_sum.h's state over all classes but the target. Beside a target near 1, their sum would
@@ -31,6 +32,13 @@ typedef struct {
 typedef struct {
   fo_real max, excess, moment, mass;
 } fo_token_stats;
+
+// What the details need. With d = score - max: the sums of exp(d), d exp(d) and exp(2 d), where
+// `max` is any shift within about 30 of the best score. Then the scores' sum, and their number.
+typedef struct {
+  fo_real max, sum, moment, squares;
+  fo_real total, count;
+} fo_token_sums;
 
 typedef struct {
   fo_real loss, weight;
@@ -87,6 +95,30 @@ FO_RULE fo_token_state fo_merge_states(fo_token_state a, fo_token_state b, bool 
   return merged;
 }
 
+FO_RULE fo_token_sums fo_restate_sums(fo_token_sums sums, fo_real top) {
+  const fo_real drop = sums.max - top;
+  const fo_real shrink = fo_exp(drop);
+  sums.moment =
+      FO_SELECT(shrink == 0, FO_ALL(0), fo_multiply_add(sums.sum, drop, sums.moment) * shrink);
+  sums.max = top;
+  sums.sum *= shrink;
+  sums.squares = sums.squares * shrink * shrink;
+  return sums;
+}
+
+FO_RULE fo_token_sums fo_merge_sums(fo_token_sums a, fo_token_sums b) {
+  const fo_real top = fo_larger(a.max, b.max);
+  a = fo_restate_sums(a, top);
+  b = fo_restate_sums(b, top);
+  const fo_token_sums merged = {top,
+                                a.sum + b.sum,
+                                a.moment + b.moment,
+                                a.squares + b.squares,
+                                a.total + b.total,
+                                a.count + b.count};
+  return merged;
+}
+
 FO_RULE fo_token_stats fo_add_target(const fo_rules* r, fo_token token, fo_token_state others,
                                      fo_real score) {
   // A target out of range spoils its loss and that loss's gradient, but no other result.
@@ -129,8 +161,8 @@ FO_RULE fo_real fo_entropy(fo_token_stats stats, fo_token_logs logs) {
 }
 
 // What smoothing gives to each class, for a weight of 1.
-FO_RULE fo_real fo_smoothing_share(const fo_rules* r, fo_real mass) {
-  return r->smoothing / (r->has[FO_CLASS_WEIGHT] ? FO_ALL(r->classes) : mass);
+FO_RULE fo_real fo_smoothing_share(const fo_rules* r, fo_token token, fo_real mass) {
+  return r->smoothing / (r->has[FO_CLASS_WEIGHT] ? token.classes : mass);
 }
 
 // Of a token that is counted.
@@ -138,7 +170,7 @@ FO_RULE fo_real fo_loss(const fo_rules* r, fo_token token, fo_token_stats stats,
                         fo_real score) {
   fo_real loss = (1 - r->smoothing) * token.weight * (logs.norm - (score - stats.max));
   if (r->smooths)
-    loss += fo_smoothing_share(r, stats.mass) * (stats.mass * logs.norm - stats.moment);
+    loss += fo_smoothing_share(r, token, stats.mass) * (stats.mass * logs.norm - stats.moment);
   if (r->z_loss != 0) loss += r->z_loss * logs.lse * logs.lse;
   return loss;
 }
@@ -155,18 +187,15 @@ FO_RULE fo_token_map fo_open_map(fo_token_stats stats) {
 FO_RULE void fo_map_loss(const fo_rules* r, fo_token token, fo_token_stats stats,
                          fo_token_map* map) {
   map->first = -token.upstream * (1 - r->smoothing) * token.weight;
-  if (r->smooths) map->share = token.upstream * fo_smoothing_share(r, stats.mass);
+  if (r->smooths) map->share = token.upstream * fo_smoothing_share(r, token, stats.mass);
   map->flat = map->share * stats.mass;
   if (r->z_loss != 0) map->flat += token.upstream * 2 * r->z_loss * fo_take_logs(stats).lse;
 }
 
-// For the log-probability of each index in turn.
-FO_RULE void fo_map_logprob(int64_t pick, fo_real upstream, fo_token_map* map) {
-  if (pick == 0) {
-    map->first = upstream;
-  } else {
-    map->flat -= upstream;
-  }
+// `later` sums the upstream gradients of the indices after the first.
+FO_RULE void fo_map_logprobs(fo_real first, fo_real later, fo_token_map* map) {
+  map->first = first;
+  map->flat -= later;
 }
 
 // `no_picks` says that the log-probabilities' upstream gradients were all 0.

@@ -54,7 +54,8 @@ int64_t fo_chunk_end(const fo_chunk_plan* plan, int64_t start) {
 }
 
 static int64_t bytes_a_token(const fo_chunk_job* job) {
-  const int64_t logits = fo_padded(job->classes, job->itemsize) * (job->keeps_logits ? 2 : 1);
+  const int rows = 1 + job->widens_logits + job->keeps_logits;  // in the products' dtype
+  const int64_t logits = fo_padded(job->classes, job->itemsize) * rows;
   const int64_t bytes = (logits + fo_padded(job->hidden, job->itemsize)) * job->itemsize;
   // A product may write the input's gradient in fp32.
   return bytes + (job->stages_input_gradient ? job->hidden * fo_max(job->itemsize, 4) : 0);

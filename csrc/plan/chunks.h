@@ -19,6 +19,7 @@ typedef struct {
   bool stages_input_gradient;  // so does the input's, on its way to its rows or its dtype
   int64_t limit;               // in bytes
   const fo_blocks* blocks;     // for chunks to end with if they can, or null
+  bool widens_logits;          // to fp32, from 16-bit products
 } fo_chunk_job;
 
 typedef struct {

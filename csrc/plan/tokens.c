@@ -19,7 +19,7 @@ static bool smooths_over_weights(const fo_token_job* job) {
 static bool has_usual_options(const fo_token_job* job) {
   return !smooths_over_weights(job) && job->options.softcap == 0 && job->scale > 0 &&
          !fo_has(&job->operands, FO_TOKEN_SCALE) && !job->extras.scale_gradient &&
-         job->extras.picks <= 1;
+         job->extras.picks <= 1 && !fo_has(&job->operands, FO_CLASS_MASK) && !job->extras.describes;
 }
 
 static bool plan_staged(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
@@ -51,17 +51,40 @@ static bool plan_staged(const fo_token_job* job, const fo_planner* planner, fo_p
   return true;
 }
 
+static bool has_aligned_rows(const fo_operands* operands, int operand) {
+  const fo_layout* layout = &operands->layout;
+  const uint64_t starts =
+      (uintptr_t)operands->data[operand] | (uint64_t)layout->kept[0].stride[operand];
+  return layout->kept_count == 1 && starts % FO_VECTOR_BYTES == 0 &&
+         layout->reduced[0].stride[operand] == fo_itemsize(operands->dtype[operand]);
+}
+
+// Each pack of fp32 logits gives half a vector.
+static bool plan_narrowing(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
+  const fo_operands* operands = &job->operands;
+  if (!fo_narrows_gradient(job) || fo_has(operands, FO_CLASS_MASK) ||
+      !has_aligned_rows(operands, FO_LOGITS) || !has_aligned_rows(operands, FO_GRADIENT)) {
+    return false;
+  }
+  plan->access = FO_SCALED;
+  plan->width = FO_VECTOR_BYTES / sizeof(float);
+  plan->depth = FO_VECTOR_DEPTH;
+  plan->spacing = 1;
+  plan->peel = fo_axis_length(planner) % plan->width == 0 ? 0 : plan->width;
+  return true;
+}
+
 static void choose_access(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
   const fo_operands* operands = &job->operands;
   const bool usual = has_usual_options(job);
   if (plan->strategy == FO_ROWS && !smooths_over_weights(job) &&
-      fo_may_use(planner->request, FO_VECTOR)) {
+      fo_may_use(planner->request, FO_VECTOR) && !plan_narrowing(job, planner, plan)) {
     fo_plan_row_access(planner, plan);
   }
   plan->units = operands->layout.slices;
   plan->units_per_line = operands->layout.kept[0].size;
-  if (plan->access == FO_VECTOR) {
-    plan->access = usual ? FO_VECTOR : FO_SCALED;
+  if (FO_MOVES_VECTORS(plan->access)) {
+    if (!usual) plan->access = FO_SCALED;
     return;
   }
   plan->access = operands->wide ? FO_WIDE : usual ? FO_SCALAR : FO_GENERAL;
@@ -110,24 +133,30 @@ bool fo_plan_tokens(const fo_token_job* job, const fo_limits* limits,
 
   fo_plan_request wanted = *request;
   fo_limits usable = *limits;
-  // The options choose between kernels of one access, so the shared steps know of none.
+  const bool has_mask = fo_has(&job->operands, FO_CLASS_MASK);
+  const int64_t pick_lanes = fo_clamp(job->extras.picks / FO_PICKS_A_LANE, 1, FO_MAX_THREADS);
+  // The other options choose between kernels of one access, so the shared steps know of none.
   fo_planner planner = {
       .operands = &job->operands,
       .inputs = 1,
       .sums = job->pass.sums || job->pass.merges,
       .maps = job->pass.differentiates,
-      .mask = FO_NO_OPERAND,
-      .state_values = STATE_VALUES,
+      .has_options = has_mask,
+      .mask = has_mask ? FO_CLASS_MASK : FO_NO_OPERAND,
+      .state_values = job->extras.describes ? FO_DESCRIBED_STATE_VALUES : STATE_VALUES,
       .needs_scratch = true,
       .avoids_awkward_clusters = true,
       .limits = &usable,
       .request = &wanted,
   };
   if (job->pass.merges) {
-    wanted = (fo_plan_request){.strategy = FO_COLUMNS, .lanes = 1, .splits = 1};
+    wanted = (fo_plan_request){
+        .strategy = FO_COLUMNS, .lanes = (int)fo_min(pick_lanes, FO_WARP), .splits = 1};
   } else if (!planner.sums && (job->extras.picks > 1 || job->extras.scale_gradient)) {
     wanted.splits = 1;  // both need a barrier across the team
   }
+  if (job->extras.picks > fo_axis_length(&planner) && pick_lanes > 1)
+    wanted.lanes = (int)fo_requested_or(wanted.lanes, pick_lanes);
   // In a grid's second launch, a block could write over the target's logit before another read it.
   if (planner.sums && planner.maps) usable.has_workspace = false;
   if (!plan_staged(job, &planner, plan)) plan_teams(job, &planner, &wanted, plan);

@@ -6,8 +6,18 @@
 #include "plan/plan.h"
 
 // Its access is FO_VECTOR (16-byte packs) or FO_SCALAR (single logits) with the usual options: one
-// index, a positive number as scale, no softcap, and no class weights to smooth over. FO_SCALED and
-// FO_GENERAL are the same with any options, and FO_WIDE is FO_GENERAL in fp64.
+// index, a positive number as scale, no softcap, mask or details, and no class weights to smooth
+// over. FO_SCALED and FO_GENERAL are the same with any options, and FO_WIDE is FO_GENERAL in fp64.
+
+// That blocks exchange for a token, in a job that describes its scores.
+#define FO_DESCRIBED_STATE_VALUES 12
+
+// As for a linear form's unrounded logits.
+static inline bool fo_narrows_gradient(const fo_token_job* job) {
+  const fo_operands* operands = &job->operands;
+  return !operands->wide && operands->dtype[FO_LOGITS] == FO_F32 &&
+         FO_IS_16_BITS(operands->dtype[FO_GRADIENT]);
+}
 
 // Of a tile of single logits.
 #define FO_TOKEN_DEPTH(wide) ((wide) ? 8 : 24)

@@ -116,6 +116,8 @@ enum {
   FO_FEWEST_BACKWARD_LANES = 8,
   // The lanes above are for jobs that give each multiprocessor at least this many threads.
   FO_THREADS_TO_FILL = 2048,
+  // With more indices than classes, or to finish, a token gets a lane for each this many.
+  FO_PICKS_A_LANE = 16,
   // Longer tokens would leave too few threads room in shared memory.
   FO_LONGEST_STAGED_TOKEN = 512,
   FO_STAGED_BLOCK_BYTES = 40 << 10,

@@ -111,6 +111,7 @@ static void read_call(binding* b, PyObject* const* args, Py_ssize_t count, int m
   call->limit = as_integer(r, FIELD(r, record, limit));
   call->is_backward = FIELD(r, record, is_backward) == Py_True;
   call->tf32 = FIELD(r, record, tf32) == Py_True;
+  call->unrounded = FIELD(r, record, unrounded) == Py_True;
   call->takes_any_weight = FIELD(r, record, takes_any_weight) == Py_True;
   call->kept = as_optional(r, FIELD(r, record, kept), "kept");
   b->multiply = FIELD(r, record, multiply);
@@ -174,11 +175,12 @@ PyObject* fo_py_plan_chunks(PyObject* module, PyObject* args, PyObject* keywords
                           "keeps_logits",
                           "stages_input_gradient",
                           "block_tokens",
+                          "widens_logits",
                           NULL};
   Py_ssize_t tokens = 0, classes = 0, hidden = 0, limit = 0, block_tokens = 0;
-  int itemsize = 0, keeps = 0, stages = 0;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "nnnin|$ppn", names, &tokens, &classes, &hidden,
-                                   &itemsize, &limit, &keeps, &stages, &block_tokens)) {
+  int itemsize = 0, keeps = 0, stages = 0, widens = 0;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "nnnin|$ppnp", names, &tokens, &classes, &hidden,
+                                   &itemsize, &limit, &keeps, &stages, &block_tokens, &widens)) {
     return NULL;
   }
   if ((tokens | classes | hidden) < 0 || (itemsize != 2 && itemsize != 4 && itemsize != 8)) {
@@ -186,7 +188,8 @@ PyObject* fo_py_plan_chunks(PyObject* module, PyObject* args, PyObject* keywords
   }
   const fo_blocks blocks = {block_tokens, tokens, NULL};
   const fo_chunk_job job = {tokens, classes, hidden, itemsize,
-                            keeps,  stages,  limit,  block_tokens > 0 ? &blocks : NULL};
+                            keeps,  stages,  limit,  block_tokens > 0 ? &blocks : NULL,
+                            widens};
   const fo_chunk_plan plan = fo_plan_chunks(&job);
   return Py_BuildValue("{sL,sL,sL,sN,sO}", "bytes_a_token", (long long)plan.bytes_a_token,
                        "product_bytes", (long long)plan.product_bytes, "size", (long long)plan.size,

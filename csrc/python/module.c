@@ -57,8 +57,9 @@ static bool add_constants(PyObject* module) {
   static const struct {
     const char* name;
     long value;
-  } constants[] = {CONSTANT(PARTIAL_FIELDS), CONSTANT(STAT_EXTRA),         CONSTANT(FEW_DIMS),
-                   CONSTANT(MAX_DIMS),       CONSTANT(ERROR_LAUNCH_SHAPE), FO_TOKEN_FORMS(FORM)};
+  } constants[] = {CONSTANT(PARTIAL_FIELDS),      CONSTANT(STAT_EXTRA), CONSTANT(DETAIL_FIELDS),
+                   CONSTANT(MOST_UNSORTED_PICKS), CONSTANT(FEW_DIMS),   CONSTANT(MAX_DIMS),
+                   CONSTANT(ERROR_LAUNCH_SHAPE),  FO_TOKEN_FORMS(FORM)};
   for (size_t i = 0; i < sizeof constants / sizeof *constants; ++i) {
     if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0) return false;
   }

@@ -19,6 +19,10 @@ static void read_tokens(reader* r, PyObject* tokens, fo_token_call* call) {
   options->softcap = as_number(r, FIELD(r, tokens, softcap));
   options->smoothing = as_number(r, FIELD(r, tokens, smoothing));
   options->z_loss = as_number(r, FIELD(r, tokens, z_loss));
+  options->details = (int)as_integer(r, FIELD(r, tokens, details));
+  options->has_ignored = FIELD(r, tokens, has_ignored) == Py_True;
+  call->token_weight = as_optional(r, FIELD(r, tokens, token_weight), "token_weight");
+  call->mask = as_optional(r, FIELD(r, tokens, mask), "mask");
   call->index =
       as_tensor(r, FIELD(r, tokens, indices), fo_is_loss(options->form) ? "target" : "index");
   call->scale = as_optional(r, FIELD(r, tokens, scale), "scale");
@@ -38,6 +42,13 @@ static void read_results(reader* r, PyObject* results, fo_token_call* call) {
   call->entropy = as_optional(r, FIELD(r, results, entropy), "out[2]");
   call->stats = as_optional(r, FIELD(r, results, stats), "stats");
   call->divisor = as_optional(r, FIELD(r, results, divisor), "divisor");
+  if (call->options.details == 0) return;
+  const fo_tensor** details = call->details;
+  details[FO_ARGMAX_PLACE] = as_optional(r, FIELD(r, results, argmax), "argmax");
+  details[FO_MEAN_LOGIT_PLACE] = as_optional(r, FIELD(r, results, mean_logit), "mean_logit");
+  details[FO_LOG_SUM_SQ_PROBS_PLACE] =
+      as_optional(r, FIELD(r, results, log_sum_sq_probs), "log_sum_sq_probs");
+  details[FO_ENTROPY_PLACE] = as_optional(r, FIELD(r, results, entropy_detail), "entropy");
 }
 
 void fo_take_token_records(reader* r, fo_token_call* call) {
@@ -99,13 +110,14 @@ FO_FASTCALL(fo_py_tokens_fused) {
   return run_pass(&r, &call, fo_tokens_fused);
 }
 
-// (indices, classes, ignore_index or None)
+// (indices, classes, ignore_index or None, name)
 FO_FASTCALL(fo_py_check_indices) {
   (void)module;
-  if (!fo_expect_arguments(count, 3)) return NULL;
+  if (!fo_expect_arguments(count, 4)) return NULL;
+  const char* name = PyUnicode_AsUTF8AndSize(args[3], NULL);
   const bool ignores = args[2] != Py_None;
   fo_tensor indices;
-  if (!fo_view(args[0], ignores ? "target" : "index", &indices)) return NULL;
+  if (!name || !fo_view(args[0], name, &indices)) return NULL;
   const int64_t classes = PyLong_AsLongLong(args[1]);
   const int64_t ignored = ignores && !PyErr_Occurred() ? PyLong_AsLongLong(args[2]) : 0;
   if (PyErr_Occurred()) return NULL;

@@ -8,7 +8,7 @@
 #include "ops/tokens/tokens.h"
 
 // Takes the next three arguments: the tokens, the vocabulary and the results. They fill all of the
-// call but the logits, their dim and the gradients. It uses up to eight of the reader's views.
+// call but the logits, their dim and the gradients. It uses up to 14 of the reader's views.
 void fo_take_token_records(reader* r, fo_token_call* call);
 
 #endif

@@ -58,6 +58,9 @@ FO_DEVICE uint32_t flag_true_bytes(uint32_t word) {
   return ((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word;
 }
 
+// Those four bits, side by side: the product lines them up.
+FO_DEVICE uint32_t gather_flags(uint32_t flags) { return (flags & 0x80808080) * 0x00204081 >> 28; }
+
 // The present elements that a mask keeps.
 template <int kDepth, int kWidth>
 FO_DEVICE uint32_t read_mask(const Operand& operand, const char* from, uint32_t present) {
@@ -69,9 +72,7 @@ FO_DEVICE uint32_t read_mask(const Operand& operand, const char* from, uint32_t 
       if (has_bit(present, k * kWidth)) words[k] = load<uint32_t>(from);
     }
     FO_UNROLL for (int k = 0; k < kDepth; ++k) {
-      // The product lines the four flags up.
-      const uint32_t tops = flag_true_bytes(words[k]) & 0x80808080;
-      kept |= (tops * 0x00204081 >> 28) << (k * kWidth);
+      kept |= gather_flags(flag_true_bytes(words[k])) << (k * kWidth);
     }
   } else {
     read_elements<Bool, kDepth, kWidth>(operand, from, present, [&](int k, int v, Bool item) {

@@ -1,5 +1,6 @@
 """The public operators on logits and on a linear head."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from fusedops import _C
@@ -7,7 +8,6 @@ from fusedops._spec import tokens as spec
 from fusedops._spec.arguments import check_flag
 from fusedops._spec.frameworks import fx_tracer, is_eager_torch
 from fusedops._spec.linear import workspace_limit
-from fusedops._spec.tokens import TokenStats
 
 from . import fx
 from .front_ends import front_end_of
@@ -31,33 +31,46 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     *,
-    scale: float | None = None,
+    scale: Any = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    token_weight: Any = None,
+    mask: Any = None,
     dtype: Any = None,
     check_targets: bool = False,
     out: Any = None,
 ) -> Array:
     """PyTorch's cross_entropy, on softcap * tanh(scale * input / softcap). Classes are on dim 1.
 
-    `z_loss * lse**2` is added to each counted token's loss. `dtype` is the result's. On CUDA a
+    `z_loss * lse**2` is added to each counted token's loss, and `token_weight` multiplies it. Only
+    the classes where `mask` is true take part. `dtype` is the result's. On CUDA a
     target out of range gives a NaN loss, or with `check_targets` a wait and an IndexError.
     """
     if size_average is not None or reduce is not None:
         reduction = spec.legacy_reduction(size_average, reduce)
     loss: Array
     plain = weight is None and scale is None and softcap is None and dtype is None and out is None
+    plain = plain and token_weight is None and mask is None
     if plain and check_targets is False and is_eager_torch() and _are_zero(label_smoothing, z_loss):
         form = spec.REDUCTIONS.get(reduction) if type(reduction) is str else None
         loss = _C.try_cross_entropy(input, target, ignore_index, form, False)
         if loss is not None:
             return loss
     numbers = ignore_index, label_smoothing, scale, softcap, z_loss
-    if tracer := fx_tracer(input, target, weight, out, *numbers):
+    if tracer := fx_tracer(input, target, weight, token_weight, mask, out, *numbers):
         return fx.record(tracer, cross_entropy, locals())  # type: ignore[no-any-return]
     check_flag("check_targets", check_targets)
     tokens = spec.for_loss(
-        target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
+        target,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        scale,
+        softcap,
+        z_loss,
+        token_weight,
+        mask,
     )
     loss = front_end_of(input).from_logits(input, tokens, dtype, check_targets, out).picked
     return loss
@@ -71,22 +84,26 @@ def token_logprobs(
     scale: Any = None,
     softcap: float | None = None,
     entropy: bool = False,
+    ignore_index: int | None = None,
+    details: Sequence[str] = (),
     out: Any = None,
-) -> TokenStats:
+) -> Any:
     """The log-probabilities of `index`, the LSE and the entropy, from one read of the logits.
 
     `logits` is (..., classes), and `index` is (...) or (..., K). `scale` is a number, or an array
-    that broadcasts to (...). All three results are differentiable.
+    that broadcasts to (...). All three results are differentiable. They come as a `TokenStats`,
+    and with `details` as a pair of that and a dict of those.
     """
-    if tracer := fx_tracer(logits, index, scale, softcap, out):
-        return fx.record(tracer, token_logprobs, locals())  # type: ignore[no-any-return]
-    tokens = spec.for_logprobs(index, scale, softcap, entropy)
-    return spec.token_stats(front_end_of(logits).from_logits(logits, tokens, None, False, out))
+    if tracer := fx_tracer(logits, index, scale, softcap, ignore_index, out):
+        return fx.record(tracer, token_logprobs, locals())
+    tokens = spec.for_logprobs(index, scale, softcap, entropy, ignore_index, details)
+    results = front_end_of(logits).from_logits(logits, tokens, None, False, out)
+    return spec.returned(spec.token_stats(results), results, details)
 
 
 @public
 def linear_cross_entropy(
-    input: Array,
+    input: Any,
     linear_weight: Any,
     target: Any,
     *,
@@ -95,34 +112,50 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    scale: float | None = None,
+    scale: Any = None,
     softcap: float | None = None,
     z_loss: float = 0.0,
+    token_weight: Any = None,
+    details: Sequence[str] = (),
     dtype: Any = None,
     check_targets: bool = False,
     skip_ignored: bool = False,
     max_workspace_bytes: int | None = None,
     options: object = None,
     out: Any = None,
-) -> Array:
+) -> Any:
     """`cross_entropy` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time.
 
     `input` is (..., hidden) and `target` is (...). A chunk takes up to `max_workspace_bytes`, about
     1 GiB by default. `skip_ignored` drops ignored tokens before the matrix products, for one wait
-    for the device. `options` is PyTorch's, and is not used.
+    for the device. With `details` it returns the loss and a dict of those. With a `dtype` of 32
+    bits or more, or any of PyTorch's `options`, the logits are not rounded to 16 bits.
     """
     numbers = ignore_index, label_smoothing, scale, softcap, z_loss
-    if tracer := fx_tracer(input, linear_weight, target, linear_bias, weight, out, *numbers):
-        return fx.record(tracer, linear_cross_entropy, locals())  # type: ignore[no-any-return]
+    if tracer := fx_tracer(
+        input, linear_weight, target, linear_bias, weight, token_weight, out, *numbers
+    ):
+        return fx.record(tracer, linear_cross_entropy, locals())
     check_flag("check_targets", check_targets)
     check_flag("skip_ignored", skip_ignored)
     tokens = spec.for_loss(
-        target, weight, ignore_index, reduction, label_smoothing, scale, softcap, z_loss
+        target,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        scale,
+        softcap,
+        z_loss,
+        token_weight,
+        None,
+        details,
     )
+    if options is not None:
+        tokens = tokens._replace(unrounded=True)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
     results = front_end_of(input).from_head(*head, tokens, dtype, check_targets, skip_ignored, out)
-    loss: Array = results.picked
-    return loss
+    return spec.returned(results.picked, results, details)
 
 
 @public
@@ -135,12 +168,17 @@ def linear_token_logprobs(
     scale: Any = None,
     softcap: float | None = None,
     entropy: bool = False,
+    ignore_index: int | None = None,
+    details: Sequence[str] = (),
     max_workspace_bytes: int | None = None,
     out: Any = None,
-) -> TokenStats:
+) -> Any:
     """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time."""
-    if tracer := fx_tracer(input, linear_weight, index, linear_bias, scale, softcap, out):
-        return fx.record(tracer, linear_token_logprobs, locals())  # type: ignore[no-any-return]
-    tokens = spec.for_logprobs(index, scale, softcap, entropy)
+    if tracer := fx_tracer(
+        input, linear_weight, index, linear_bias, scale, softcap, ignore_index, out
+    ):
+        return fx.record(tracer, linear_token_logprobs, locals())
+    tokens = spec.for_logprobs(index, scale, softcap, entropy, ignore_index, details)
     head = input, linear_weight, linear_bias, workspace_limit(max_workspace_bytes)
-    return spec.token_stats(front_end_of(input).from_head(*head, tokens, None, False, False, out))
+    results = front_end_of(input).from_head(*head, tokens, None, False, False, out)
+    return spec.returned(spec.token_stats(results), results, details)

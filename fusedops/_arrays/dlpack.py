@@ -200,13 +200,14 @@ class Call:
         _C.label_as_uint16(bits.capsule)
         return self._library.from_dlpack(_Exported(bits)).view(numpy_dtype("bfloat16"))
 
-    def use_library_of(self, out: Any) -> Any:
+    def use_library_of(self, out: Any, purpose: str = "logits") -> Any:
         """NumPy or CuPy, for a call that needs one: that of the first array, or else of `out`."""
         library = self._library or library_of(out, "cupy" if self.on_cuda else "numpy")
         if library is None:
+            kind = "CuPy" if self.on_cuda else "NumPy"
             raise TypeError(
                 f"{self._name} is of type {type_name(self._first)}, for which fusedops can't "
-                f"allocate logits: expected a {'CuPy' if self.on_cuda else 'NumPy'} array as out="
+                f"allocate {purpose}: expected a {kind} array as out="
             )
         self._library = self._scratch_library = library
         return library

@@ -5,7 +5,7 @@ from typing import Any
 
 from fusedops import _C
 from fusedops._spec.linear import Loop, Matrix, check_head
-from fusedops._spec.tokens import FORMS, Results, Tokens, with_arrays
+from fusedops._spec.tokens import FORMS, Results, Tokens, keeps_fp32_logits, with_arrays
 
 from .dlpack import Call, View, capsule
 from .libraries import numpy_dtype
@@ -61,9 +61,9 @@ def _adopted(call: Call, tokens: Tokens) -> Tokens:
         return None if array is None else call.adopted(name, array)
 
     indices = adopted(FORMS[tokens.form].index_name, tokens.indices)
-    return with_arrays(
-        tokens, indices, adopted("weight", tokens.weight), adopted("scale", tokens.scale)
-    )
+    weight, scale = adopted("weight", tokens.weight), adopted("scale", tokens.scale)
+    token_weight = adopted("token_weight", tokens.token_weight)
+    return with_arrays(tokens, indices, weight, scale, token_weight, None)
 
 
 def from_head(
@@ -86,24 +86,28 @@ def from_head(
         wanted = states.dtype if dtype is None else call.dtype_name(dtype)
         results = checked.results(states.dtype, wanted, dtype is not None, out)
 
-        rows = None
-        if skip_ignored:
-            is_counted = checked.tokens.indices != tokens.ignore_index
-            rows = call.view_own("rows", library.flatnonzero(is_counted))
-        # NumPy has no product in bfloat16.
-        products = "float32" if states.dtype == "bfloat16" and not call.on_cuda else states.dtype
+        unrounded = keeps_fp32_logits(tokens) or results.picked.dtype in ("float32", "float64")
+        # NumPy has no product in bfloat16, nor one that widens.
+        is_widened = states.dtype == "bfloat16" or (states.dtype == "float16" and unrounded)
+        products = "float32" if is_widened and not call.on_cuda else states.dtype
         loop = Loop(
             weight.capsule,
             capsule(bias),
-            capsule(rows),
+            None,
             products,
             limit,
             _multiply,
             takes_any_weight=True,
+            unrounded=unrounded,
         )
-        written = Results(*[each.capsule for each in results])
-        given = call.stream, states.capsule, checked.exported, checked.vocabulary, written, loop
-        size, *_ = _C.linear_workspace(None, *given)
+        written = Results(*map(capsule, results))
+        given = call.stream, states.capsule, checked.exported, checked.vocabulary, written
+        size, _, kept = _C.linear_workspace(None, *given, loop)
+        if skip_ignored and kept == 0:  # the fused head skips them without a wait
+            is_counted = checked.tokens.indices != tokens.ignore_index
+            rows = call.view_own("rows", library.flatnonzero(is_counted))
+            loop = loop._replace(rows=rows.capsule)
+            size, *_ = _C.linear_workspace(None, *given, loop)
         workspace = call.view_own("workspace", call.empty((size,), "uint8"))
-        _C.linear(call.allocator, *given, workspace.capsule)
+        _C.linear(call.allocator, *given, loop, workspace.capsule)
     return arrays_of(results)

@@ -5,7 +5,15 @@ from typing import Any
 from fusedops import _C
 from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape, without
-from fusedops._spec.tokens import FORMS, Classes, Results, Tokens, with_arrays
+from fusedops._spec.tokens import (
+    FORMS,
+    Classes,
+    Results,
+    Tokens,
+    detail_fields,
+    stats_fields,
+    with_arrays,
+)
 
 from .dlpack import DIALECT, Call, View, capsule
 from .libraries import library_of
@@ -30,20 +38,26 @@ class TokenCall:
         self._call, self._shape, self._form = call, shape, FORMS[tokens.form]
         self._index = index = _index_view(call, self._form.index_name, tokens.indices)
         weight = None if tokens.weight is None else call.floats("weight", tokens.weight)
+        token_weight = mask = None
+        if tokens.token_weight is not None:
+            token_weight = call.floats("token_weight", tokens.token_weight)
+        if tokens.mask is not None:
+            mask = call.view("mask", tokens.mask)
         dim = len(shape) if dim is None else dim
         logits = (*shape[:dim], classes, *shape[dim:])
-        token_shapes.check_operands(with_arrays(tokens, index, weight, None), logits, dim, DIALECT)
+        unscaled = with_arrays(tokens, index, weight, None, token_weight, mask)
+        token_shapes.check_operands(unscaled, logits, dim, DIALECT)
         scale = None if tokens.scale is None else self._scale_view(tokens.scale)
         self._scale_dtype = scale and scale.dtype
-        self.tokens = with_arrays(
-            tokens, index.array, weight and weight.array, scale and scale.array
-        )
-        self.exported = with_arrays(tokens, index.capsule, capsule(weight), capsule(scale))
+        views = index, weight, scale, token_weight, mask
+        self._dtypes = [each.dtype for each in views if each is not None]
+        self.tokens = with_arrays(tokens, *[each and each.array for each in views])
+        self.exported = with_arrays(tokens, *map(capsule, views))
         self.vocabulary = Classes(0, classes, capsule(weight))
 
     def _scale_view(self, scale: Any) -> View:
         view = self._call.not_a_number("scale", scale)
-        own = token_shapes.scale_shape(view.shape, self._shape)
+        own = token_shapes.scale_shape(view.shape, self._shape, self._form)
         library = library_of(view.array, "numpy", "cupy")
         if library is None:
             return view
@@ -53,28 +67,42 @@ class TokenCall:
     def check_targets(self) -> None:
         target, classes = self.tokens.indices, self.vocabulary.classes
         on_host = self._call.view("target", target.get() if library_of(target, "cupy") else target)
-        _C.check_indices(on_host.capsule, classes, self.tokens.ignore_index)
+        _C.check_indices(on_host.capsule, classes, self.tokens.ignore_index, "target")
 
-    def results(self, logits_dtype: str, dtype: str, fixed: bool, out: Any) -> list[View]:
-        """In the order of Results, those that the call has."""
+    def results(self, logits_dtype: str, dtype: str, fixed: bool, out: Any) -> Results:
+        """With a view for each that the call has."""
         form, ndim = self._form, len(self._shape) + 1
         if not form.is_loss:
             fixed = True
             dtype = token_shapes.logprobs_dtype(logits_dtype, ndim, self._scale_dtype, DIALECT)
         shapes = token_shapes.result_shapes(self._index.shape, self._shape, form)
         outs = token_shapes.named_outs(out, form).items()
-        return [
+        usual = [
             self._call.result(name, given, shape, dtype, fixed)
             for (name, given), shape in zip(outs, shapes, strict=True)
         ]
+        if not self.tokens.details:
+            return Results(*usual)
+        dtypes = [logits_dtype, usual[0].dtype, *self._dtypes]
+        working = "float64" if token_shapes.works_in_fp64(ndim, dtypes, DIALECT) else "float32"
+        return Results(*usual, **self._details(working, out))
+
+    def _details(self, working: str, out: Any) -> dict[str, View]:
+        """And the stats, by which C finds their places."""
+        call, shape = self._call, self._shape
+        call.use_library_of(first_out(out), "details")
+        made = {"stats": call.empty((stats_fields(self.tokens), *shape), working)}
+        for field in detail_fields(self.tokens):
+            made[field] = call.empty(shape, "int64" if field == "argmax" else working)
+        return {field: call.view_own(field, each) for field, each in made.items()}
 
 
 def first_out(out: Any) -> Any:
     return out[0] if isinstance(out, (tuple, list)) and out else out
 
 
-def arrays_of(results: list[View]) -> Results:
-    return Results(*[each.array for each in results])
+def arrays_of(results: Results) -> Results:
+    return Results(*[each and each.array for each in results])
 
 
 def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Results:
@@ -88,7 +116,7 @@ def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, ou
             checked.check_targets()
         wanted = view.dtype if dtype is None else call.dtype_name(dtype)
         results = checked.results(view.dtype, wanted, dtype is not None, out)
-        written = Results(*[each.capsule for each in results])
+        written = Results(*map(capsule, results))
         _C.tokens_forward(
             call.allocator,
             call.stream,

@@ -45,6 +45,7 @@ class Loop(NamedTuple):
     multiply: Callable[[Matrix, Matrix, Matrix | None, Matrix, bool, int], None]
     takes_any_weight: bool = False
     tf32: bool = False
+    unrounded: bool = False
     is_backward: bool = False
     gradients: Gradients = Gradients()
     ranks: Ranks | None = None

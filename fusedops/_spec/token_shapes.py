@@ -11,6 +11,7 @@ from fusedops._C import FEW_DIMS
 
 from .arguments import Shape, check_shape, type_name, without
 from .dialect import Dialect, at_least_fp32
+from .slices import check_mask
 from .tokens import FORMS, Form, Tokens
 
 
@@ -80,21 +81,40 @@ def _check_index(tokens: Tokens, logits: Shape, wanted: Shape, dialect: Dialect)
 
 
 def check_operands(tokens: Tokens, logits: Shape, dim: int, dialect: Dialect) -> Shape:
-    """Checks the index and the class weights. Returns the tokens' shape."""
+    """Checks all of its arrays but the scale. Returns the tokens' shape."""
     shape = without(logits, dim)
     _check_index(tokens, logits, shape, dialect)
     if tokens.weight is not None:
         given = tokens.weight.shape
         # Across ranks, the number of classes is known only after the exchange.
         check_shape("weight", given, (logits[dim] if tokens.group is None else math.prod(given),))
+    if tokens.token_weight is not None:
+        given = tuple(tokens.token_weight.shape)
+        if not (len(shape) == 0 and given == (1,) and dialect.takes_batch_of_one):
+            check_shape("token_weight", given, shape)
+    if tokens.mask is not None:
+        check_mask(tokens.mask, dialect)
+        if not _broadcasts(tuple(tokens.mask.shape), logits):
+            raise RuntimeError(
+                f"mask has shape {list(tokens.mask.shape)}: "
+                f"expected one that broadcasts to {list(logits)}"
+            )
     return shape
 
 
-def scale_shape(shape: Sequence[int], tokens: Shape) -> Shape:
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all([size == wanted or size == 1 for size, wanted in pairs])
+
+
+def scale_shape(shape: Sequence[int], tokens: Shape, form: Form) -> Shape:
     """Its shape among the tokens' dims. It may also end in a 1 that stands for the classes."""
+    if form.is_loss:
+        if math.prod(shape) != 1:
+            raise RuntimeError(f"scale has shape {list(shape)}: expected one element")
+        return ()
     own = tuple(shape[:-1] if len(shape) == len(tokens) + 1 and shape[-1] == 1 else shape)
-    pairs = zip(own[::-1], tokens[::-1], strict=False)
-    if len(own) > len(tokens) or not all([size == wanted or size == 1 for size, wanted in pairs]):
+    if not _broadcasts(own, tokens):
         raise RuntimeError(
             f"scale has shape {list(shape)}: expected one that broadcasts to {list(tokens)}"
         )

@@ -4,11 +4,12 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
+from fusedops import _C
 from fusedops._C import EACH_LOSS, LOGPROBS, LOGPROBS_AND_ENTROPY, MEAN_LOSS, TOTAL_LOSS
 
 from . import arguments
 from .arguments import LARGEST_FP32
-from .frameworks import is_number, is_traced_scalar
+from .frameworks import is_number, is_tensor, is_traced_scalar
 
 DEFAULT_IGNORE_INDEX = -100
 REDUCTIONS = {"none": EACH_LOSS, "mean": MEAN_LOSS, "sum": TOTAL_LOSS}
@@ -52,6 +53,8 @@ class Tokens(NamedTuple):
     indices: Any
     weight: Any
     scale: Any
+    token_weight: Any
+    mask: Any
     scale_number: float
     softcap: float  # 0 for none
     form: int
@@ -63,6 +66,9 @@ class Tokens(NamedTuple):
     vocab_start: int = 0
     check_targets: bool = False
     num_classes: int | None = None
+    details: int = 0  # bit i asks for detail i of DETAILS
+    has_ignored: bool = False  # whether log-probabilities heed ignore_index
+    unrounded: bool = False  # whether a linear loss keeps its logits in fp32
 
 
 class Classes(NamedTuple):
@@ -81,25 +87,76 @@ class Results(NamedTuple):
     entropy: Any = None
     stats: Any = None  # what backward needs of each token, or partial states: (fields, *tokens)
     divisor: Any = None  # of a mean
+    argmax: Any = None
+    mean_logit: Any = None
+    log_sum_sq_probs: Any = None
+    entropy_detail: Any = None
 
 
-def arrays_of(tokens: Tokens) -> tuple[Any, Any, Any]:
-    return tokens.indices, tokens.weight, tokens.scale
+# Each one's field in Results, in the order of csrc/core/token_job.h.
+DETAILS = {
+    "argmax": "argmax",
+    "mean_logit": "mean_logit",
+    "log_sum_sq_probs": "log_sum_sq_probs",
+    "entropy": "entropy_detail",
+}
 
 
-def with_arrays(tokens: Tokens, indices: Any, weight: Any, scale: Any) -> Tokens:
+def detail_fields(tokens: Tokens) -> list[str]:
+    """Those of Results that a call fills."""
+    return [field for bit, field in enumerate(DETAILS.values()) if tokens.details >> bit & 1]
+
+
+def details_of(results: Any, tokens: Tokens) -> dict[str, Any]:
+    return {field: getattr(results, field) for field in detail_fields(tokens)}
+
+
+def returned(usual: Any, results: Any, details: Any) -> Any:
+    """What a public function gives."""
+    if not details:
+        return usual
+    return usual, {name: getattr(results, DETAILS[name]) for name in details}
+
+
+def _counts_classes(tokens: Tokens) -> bool:
+    return tokens.mask is not None and tokens.weight is not None and tokens.smoothing != 0
+
+
+def stats_fields(tokens: Tokens) -> int:
+    """As csrc/ops/tokens counts them, here and below."""
+    has_extra = FORMS[tokens.form].has_entropy or tokens.smoothing != 0
+    optional = has_extra, _counts_classes(tokens), tokens.token_weight is not None
+    return _C.STAT_EXTRA + sum([1 for each in optional if each])
+
+
+def partial_fields(tokens: Tokens, picks: int) -> int:
+    describes = tokens.details or _counts_classes(tokens)
+    return _C.PARTIAL_FIELDS + picks + (_C.DETAIL_FIELDS if describes else 0)
+
+
+def arrays_of(tokens: Tokens) -> tuple[Any, Any, Any, Any, Any]:
+    return tokens.indices, tokens.weight, tokens.scale, tokens.token_weight, tokens.mask
+
+
+def with_arrays(
+    tokens: Tokens, indices: Any, weight: Any, scale: Any, token_weight: Any, mask: Any
+) -> Tokens:
     """As `_replace`, in a third of the time."""
     options: list[Any]
-    _, _, _, *options = tokens
-    return Tokens(indices, weight, scale, *options)
+    _, _, _, _, _, *options = tokens
+    return Tokens(indices, weight, scale, token_weight, mask, *options)
 
 
 def token_stats(results: Results) -> TokenStats:
     return TokenStats(results.picked, results.lse, results.entropy)
 
 
+def keeps_fp32_logits(tokens: Tokens) -> bool:
+    return tokens.unrounded or not FORMS[tokens.form].is_loss
+
+
 def ignored_index(tokens: Tokens) -> int | None:
-    return tokens.ignore_index if FORMS[tokens.form].is_loss else None
+    return tokens.ignore_index if tokens.has_ignored or FORMS[tokens.form].is_loss else None
 
 
 EQUAL_SHARDS = -1  # as vocab_start
@@ -167,6 +224,28 @@ def legacy_reduction(size_average: Any, reduce: Any) -> str:
     return reduction
 
 
+def _ignore_index(given: Any) -> int:
+    ignored = arguments.index(given, "an int", "ignore_index")
+    if not -(2**63) <= ignored < 2**63:
+        raise ValueError(f"ignore_index is {ignored}: expected one that fits 64 bits")
+    return ignored
+
+
+def _details(names: Any, is_loss: bool) -> int:
+    if not isinstance(names, (tuple, list)):
+        raise TypeError(
+            f"details is of type {arguments.type_name(names)}: expected a tuple of names"
+        )
+    bits = 0
+    for name in names:
+        known = list(DETAILS) if is_loss else list(DETAILS)[:-1]
+        if not isinstance(name, str) or name not in known:
+            wanted = ", ".join(map(repr, known)) + ("" if is_loss else ", or else entropy=True")
+            raise ValueError(f"details has {name!r}: expected {wanted}")
+        bits |= 1 << known.index(name)
+    return bits
+
+
 def for_loss(
     target: Any,
     weight: Any,
@@ -176,31 +255,47 @@ def for_loss(
     scale: Any,
     softcap: Any,
     z_loss: Any,
+    token_weight: Any = None,
+    mask: Any = None,
+    details: Any = (),
 ) -> Tokens:
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
     smoothing = arguments.number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise RuntimeError(f"label_smoothing is {smoothing}: expected 0 to 1")
-    ignored = DEFAULT_IGNORE_INDEX
-    if ignore_index is not None:
-        ignored = arguments.index(ignore_index, "an int", "ignore_index")
-    if not -(2**63) <= ignored < 2**63:
-        raise ValueError(f"ignore_index is {ignored}: expected one that fits 64 bits")
+    ignored = DEFAULT_IGNORE_INDEX if ignore_index is None else _ignore_index(ignore_index)
     number = 1.0
     # The compiler can read only some of NumPy's scalars. A scale can do without, as a 0-d tensor.
-    if scale is not None and not is_traced_scalar(scale):
+    if scale is not None and not is_traced_scalar(scale) and not _is_scale_array(scale):
         scale, number = None, _finite("scale", scale)
     form, penalty = REDUCTIONS[reduction], _finite("z_loss", z_loss)
+    options = number, _softcap(softcap), form, ignored, smoothing, penalty
     return Tokens(
-        target, weight, scale, number, _softcap(softcap), form, ignored, smoothing, penalty
+        target, weight, scale, token_weight, mask, *options, details=_details(details, True)
     )
 
 
-def for_logprobs(index: Any, scale: Any, softcap: Any, entropy: Any) -> Tokens:
+def _is_scale_array(scale: Any) -> bool:
+    return is_tensor(scale) or (not is_number(scale) and hasattr(scale, "__dlpack__"))
+
+
+def for_logprobs(
+    index: Any, scale: Any, softcap: Any, entropy: Any, ignore_index: Any = None, details: Any = ()
+) -> Tokens:
     arguments.check_flag("entropy", entropy)
     number = 1.0
     if is_number(scale):
         scale, number = None, _finite("scale", scale)
     form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
-    return Tokens(index, None, scale, number, _softcap(softcap), form, 0, 0.0, 0.0)
+    has_ignored = ignore_index is not None
+    options = (
+        number,
+        _softcap(softcap),
+        form,
+        _ignore_index(ignore_index) if has_ignored else 0,
+        0.0,
+        0.0,
+    )
+    bits = _details(details, False)
+    return Tokens(index, None, scale, None, None, *options, details=bits, has_ignored=has_ignored)

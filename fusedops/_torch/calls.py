@@ -59,7 +59,7 @@ def _is_split(tokens: Tokens, *operands: Any) -> bool:
 def from_logits(input: Tensor, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
     request = logits.checked(input, tokens, dtype, out)
     run = _on_mesh().from_logits if _is_split(request.tokens, input) else logits.run
-    return delivered(run(request, check_targets), tokens.form, out)
+    return delivered(run(request, check_targets), tokens, out)
 
 
 def from_head(
@@ -75,7 +75,10 @@ def from_head(
 ) -> Any:
     head = linear.checked_linear(input, weight, bias)
     if linear.has_extra_dims(head, tokens):
-        return from_logits(linear.logits_with_extra_dims(head), tokens, dtype, check_targets, out)
+        tokens, dtype = linear.with_rounding(head, tokens, dtype, out)
+        return from_logits(
+            linear.logits_with_extra_dims(head, tokens), tokens, dtype, check_targets, out
+        )
     request = linear.checked(head, limit, tokens, dtype, skip_ignored, out)
     run = _on_mesh().from_head if _is_split(request.tokens, input, weight, bias) else linear.run
-    return delivered(run(request, check_targets), tokens.form, out)
+    return delivered(run(request, check_targets), tokens, out)

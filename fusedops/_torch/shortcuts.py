@@ -89,7 +89,7 @@ class FusedCrossEntropy(torch.autograd.Function):
         if is_dynamo_compiling() or not _C.try_cross_entropy_backward(
             input, target, ignore_index, form, upstream, stats, divisor, result
         ):
-            plain = Tokens(target, None, None, 1.0, 0.0, form, ignore_index, 0.0, 0.0)
+            plain = Tokens(target, None, None, None, None, 1.0, 0.0, form, ignore_index, 0.0, 0.0)
             call = tokens.Backward(input, 1, plain, Upstream(stats, divisor, upstream), True, False)
             result = tokens.gradient(call).logits
         return result, None, None, None

@@ -47,6 +47,7 @@ target, halves = zeros(2, code=INT), zeros(2, bits=16)
 host, scores, parts = (None, None), (x, None, 1.0, None, None, [1]), (-1, math.e, (x,), (row,))
 tokens = Record(indices=target, scale=None, scale_number=1.0, form=_C.EACH_LOSS, ignore_index=-100)
 tokens.softcap = tokens.smoothing = tokens.z_loss = 0.0
+tokens.token_weight, tokens.mask, tokens.details, tokens.has_ignored = None, None, 0, False
 loss = (tokens, Record(first=0, classes=3, weight=None))
 state = zeros(_C.PARTIAL_FIELDS + 1, 2)
 states = zeros(1, _C.PARTIAL_FIELDS + 1, 2)
@@ -58,7 +59,7 @@ def results(picked=None, stats=None):
 
 gradients = Record(input=None, weight=None, bias=None, scale=None, unit=None)
 loop = Record(weight=zeros(3, 3), bias=None, rows=None, dtype="float32", limit=1 << 20, kept=None)
-loop.is_backward = loop.tf32 = loop.takes_any_weight = False
+loop.is_backward = loop.tf32 = loop.unrounded = loop.takes_any_weight = False
 loop.multiply, loop.gradients, loop.ranks = lambda *_: None, gradients, None
 linear = (*host, x, *loss, results(row), loop)
 needs = _C.linear_workspace(*linear)
@@ -90,7 +91,7 @@ CASES = [  # an entry, its arguments and its result
     ("linear_rescale", (*host, x, zeros(), like_x), None),
     ("plan_chunks", (2, 3, 3, 4, 1 << 20), _C.plan_chunks(2, 3, 3, 4, 1 << 20)),
     ("watch_products", (None,), None),
-    ("check_indices", (target, 3, None), None),
+    ("check_indices", (target, 3, None, "index"), None),
     ("bind_torch", (), None),
     ("is_direct", (), True),
     ("is_direct", (x,), False),

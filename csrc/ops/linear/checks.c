@@ -45,7 +45,7 @@ static fo_dtype stats_dtype(const fo_linear_call* call) {
   if (tokens->stats) return is_wide(tokens->stats) ? FO_F64 : FO_F32;
   const bool wide = call->dtype == FO_F64 || call->input->ndim > FO_FEW_DIMS ||
                     is_wide(tokens->picked) || is_wide(tokens->class_weight) ||
-                    is_wide(tokens->scale);
+                    is_wide(tokens->scale) || is_wide(tokens->token_weight);
   return wide ? FO_F64 : FO_F32;
 }
 
@@ -65,9 +65,12 @@ static bool check_tokens(fo_loop* loop) {
   int64_t shape[FO_MAX_DIMS];
   memcpy(shape, loop->call->input->shape, sizeof shape);
   shape[dims] = loop->picks = has_picks ? tokens->index->shape[dims] : 1;
+  loop->fields = fo_partial_fields(tokens, loop->picks);
   loop->stats_dtype = stats_dtype(loop->call);
   const int picked_dims = fo_is_reduced(options->form) ? 0 : dims + has_picks;
-  return check(loop, tokens->index, FO_INDICES, shape, dims + has_picks) &&
+  return require(!tokens->mask, "no mask", loop->error) &&
+         check(loop, tokens->token_weight, FO_FLOATS, shape, dims) &&
+         check(loop, tokens->index, FO_INDICES, shape, dims + has_picks) &&
          check(loop, tokens->class_weight, FO_FLOATS, &options->classes, 1) &&
          check(loop, tokens->scale, FO_FLOATS, shape, dims) &&
          check(loop, tokens->picked, FO_FLOATS, shape, picked_dims) &&
@@ -94,10 +97,9 @@ bool fo_check_contiguous(const fo_tensor* written, const fo_tensor* like, fo_err
 static bool check_gradients(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   loop->differentiates = call->of_input || call->of_weight || call->of_bias;
-  const bool forms = loop->differentiates && !call->is_backward;
+  loop->forms = (loop->differentiates || call->of_scale) && !call->is_backward;
   const bool can_form = call->unit && call->unit->dtype == loop->stats_dtype;
-  return require(!forms || can_form, "a unit for the gradients that forward forms", loop->error) &&
-         require(call->is_backward || !call->of_scale, "the scale's gradient in backward",
+  return require(!loop->forms || can_form, "a unit for the gradients that forward forms",
                  loop->error) &&
          check(loop, call->unit, FO_FLOATS, NULL, 0) &&
          fo_check_contiguous(call->of_input, call->input, loop->error) &&

@@ -41,10 +41,9 @@ static bool sum_over_ranks(const fo_loop* loop, fo_matrix values) {
   return loop->call->ranks == 0 || fo_called_back(loop, callbacks->sum(callbacks, values));
 }
 
-static bool complete_input_gradient(const fo_loop* loop) {
+// Into `whole`, which may be `sum`.
+static bool complete_sum(const fo_loop* loop, fo_matrix sum, fo_matrix whole) {
   const fo_linear_call* call = loop->call;
-  const fo_matrix sum = loop->input_sum;
-  const fo_matrix whole = fo_matrix_of(call->of_input);
   if (call->ranks == 0 || call->is_backward || call->dtype != FO_F16) {
     return sum_over_ranks(loop, sum) && fo_copy(loop, sum, whole);
   }
@@ -55,11 +54,13 @@ static bool complete_input_gradient(const fo_loop* loop) {
 
 static bool complete_scale_gradient(const fo_loop* loop) {
   const fo_matrix whole = fo_nested(loop->call->of_scale, 0, loop->token_dims).matrix;
-  return sum_over_ranks(loop, loop->scale_sums) && (!loop->call->rows || fo_fill(loop, whole, 0)) &&
+  return complete_sum(loop, loop->scale_sums, loop->scale_sums) &&
+         (!loop->call->rows || fo_fill(loop, whole, 0)) &&
          fo_scatter(loop, loop->scale_sums, loop->rows, whole);
 }
 
 bool fo_complete_token_gradients(const fo_loop* loop) {
-  return (!loop->call->of_input || complete_input_gradient(loop)) &&
+  return (!loop->call->of_input ||
+          complete_sum(loop, loop->input_sum, fo_matrix_of(loop->call->of_input))) &&
          (!loop->call->of_scale || complete_scale_gradient(loop));
 }

@@ -35,7 +35,7 @@ static bool suits_fused_head(const fo_loop* loop) {
   const fo_token_call* tokens = &call->tokens;
   // Under a cap, smoothing is no longer linear in the weight.
   const bool has_usual_options = !tokens->scale && tokens->scale_number >= FLT_MIN &&
-                                 loop->picks == 1 &&
+                                 loop->picks == 1 && tokens->options.details == 0 &&
                                  (tokens->options.smoothing == 0 || tokens->options.softcap == 0);
   const fo_head_demand demand = demand_of(loop, true);
   return call->dtype == FO_BF16 && loop->stats_dtype == FO_F32 && call->ranks == 0 &&

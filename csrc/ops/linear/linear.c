@@ -23,12 +23,14 @@ static bool take_states_and_gradient_of_all_ranks(fo_loop* loop, fo_chunk chunk)
 }
 
 static bool run_forward_chunks(fo_loop* loop) {
-  if (!loop->differentiates) return run_chunks(loop, fo_take_states, false);
-  if (loop->call->ranks == 0) return run_chunks(loop, fo_take_states_and_gradient, true);
-  if (loop->chunks.blocks) return run_chunks(loop, take_states_and_gradient_of_all_ranks, true);
+  const bool products = loop->differentiates;
+  if (!loop->forms) return run_chunks(loop, fo_take_states, false);
+  if (!fo_finishes_chunks(loop)) return run_chunks(loop, fo_take_states_and_gradient, products);
+  if (loop->call->ranks == 0 || loop->chunks.blocks)
+    return run_chunks(loop, take_states_and_gradient_of_all_ranks, products);
   // A chunk can't hold a block until the others' states come, so the logits are made twice.
   return run_chunks(loop, fo_take_states, false) && fo_share_states(loop, loop->taken) &&
-         run_chunks(loop, fo_take_gradient_of_all_ranks, true);
+         run_chunks(loop, fo_take_gradient_of_all_ranks, products);
 }
 
 static bool is_short_of_workspace(const fo_loop* loop) {
@@ -48,12 +50,13 @@ static bool run_products(fo_loop* loop) {
 
 static bool run_forward(fo_loop* loop) {
   if (!fo_stage_token_values(loop) || !fo_start_states(loop) ||
-      (loop->differentiates && !fo_choose_gain(loop))) {
+      (loop->forms && !fo_choose_gain(loop))) {
     return false;
   }
   // A rank that can't run a chunk must not leave the others waiting.
   const bool has_states = is_short_of_workspace(loop) ? fo_fill(loop, loop->partial, NAN) &&
-                                                            fo_fill(loop, loop->input_sum, NAN)
+                                                            fo_fill(loop, loop->input_sum, NAN) &&
+                                                            fo_fill(loop, loop->scale_sums, NAN)
                                                       : run_products(loop);
   return has_states && fo_share_states(loop, loop->taken) && fo_finish_results(loop) &&
          fo_complete_token_gradients(loop);

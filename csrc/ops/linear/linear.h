@@ -29,13 +29,14 @@ typedef struct {
   const fo_tensor* rows;    // int64: the tokens to take, numbered flat and in order; null for all
   fo_dtype dtype;           // of the products
   bool tf32;
+  bool unrounded;         // 16-bit products give fp32 logits
   bool takes_any_weight;  // `multiply` does: and any bias, whatever their dtypes and strides
   int64_t limit;          // in bytes, for what grows with a chunk
 
   // With no logits and no gradients. Backward has the upstream gradients in the results' places.
   fo_token_call tokens;
 
-  // Contiguous. Forward forms the first three for a mean or a sum, and writes to `unit` the factor
+  // Contiguous. Forward forms them for a mean or a sum, and writes to `unit` the factor
   // that they still need.
   const fo_tensor *of_input, *of_weight, *of_bias, *of_scale;
   const fo_tensor* unit;  // ()

@@ -33,8 +33,10 @@ typedef struct {
 
   int token_dims;
   int64_t tokens, taken, classes, hidden, picks;
+  int64_t fields;  // of a partial state
   fo_dtype stats_dtype;
   bool differentiates;  // the logits
+  bool forms;           // any gradient in forward, if only the scale's
   fo_blocks blocks;
   fo_chunk_plan chunks;
   int64_t shared, blocks_sent;  // how far fo_share_states has come
@@ -48,14 +50,16 @@ typedef struct {
   fo_matrix product_scratch, gain;
 
   // A row for each token that is taken.
-  fo_matrix rows, index, scale;
-  fo_matrix partial;                                  // forward's
-  fo_matrix stats, picked, lse, entropy, scale_sums;  // backward's
+  fo_matrix rows, index, scale, token_weight;
+  fo_matrix scale_sums;                   // for the scale's gradient
+  fo_matrix partial;                      // forward's
+  fo_matrix stats, picked, lse, entropy;  // backward's
 
   // A row for each token. The states of all ranks stand side by side.
   fo_matrix own_states, states;
 
-  // A row for each token of a chunk. The gradient takes the logits' place, unless they are kept.
+  // A row for each token of a chunk. The gradient takes the logits' place, unless they are kept
+  // or wider.
   fo_matrix staged_hidden, logits, gradient, staged_input_gradient;
   fo_matrix chunk_states, chunk_stats, chunk_losses;
 
@@ -100,9 +104,19 @@ static inline bool fo_exchanges_blocks(const fo_linear_call* call) {
   return call->ranks > 0 && !call->is_backward && fo_is_reduced(call->tokens.options.form);
 }
 
+// Whether forward needs the states finished before it can form a chunk's gradients. A GPU's fused
+// pass has no registers to spare for details or for the scale.
+static inline bool fo_finishes_chunks(const fo_loop* loop) {
+  const fo_linear_call* call = loop->call;
+  const bool is_crowded = loop->backend->run_product && !loop->is_fused &&
+                          (call->tokens.options.details != 0 || call->of_scale);
+  return loop->forms && (call->ranks > 0 || is_crowded);
+}
+
 // An ignored token's zero gradient, times a NaN in its hidden state, would spoil a product.
 static inline bool fo_zeroes_ignored(const fo_loop* loop) {
-  return loop->differentiates && fo_is_loss(loop->call->tokens.options.form) && !loop->call->rows;
+  return loop->differentiates && fo_ignores(&loop->call->tokens.options) && loop->picks > 0 &&
+         !loop->call->rows;
 }
 
 // checks.c. The first sets the loop's sizes.

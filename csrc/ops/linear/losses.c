@@ -8,7 +8,7 @@ typedef struct {
   const fo_loop* loop;
   fo_token_call call;
   int viewed;
-  fo_tensor views[12];
+  fo_tensor views[16];
 } pass;
 
 static fo_tensor* add_view(pass* p, fo_tensor tensor) {
@@ -30,7 +30,7 @@ static const fo_tensor* view(pass* p, const char* name, fo_matrix m, int ndim) {
 
 // (ranges, fields, tokens)
 static fo_tensor* view_states(pass* p, fo_matrix m) {
-  const int64_t fields = FO_PARTIAL_FIELDS + p->loop->picks;
+  const int64_t fields = p->loop->fields;
   return add_view(p, (fo_tensor){.name = "states",
                                  .data = m.data,
                                  .dtype = m.dtype,
@@ -52,6 +52,7 @@ static void open_tokens(pass* p, const fo_loop* loop, fo_chunk chunk) {
                             .scale_number = whole->scale_number};
   p->call.index = view(p, whole->index->name, fo_in_chunk(loop->index, chunk), index_dims(loop));
   p->call.scale = view(p, "scale", fo_in_chunk(loop->scale, chunk), 1);
+  p->call.token_weight = view(p, "token_weight", fo_in_chunk(loop->token_weight, chunk), 1);
 }
 
 static void open_logits(pass* p, const fo_loop* loop, fo_chunk chunk, fo_matrix stats) {
@@ -61,8 +62,14 @@ static void open_logits(pass* p, const fo_loop* loop, fo_chunk chunk, fo_matrix 
   p->call.stats = view(p, "stats", fo_transposed(stats), 2);
 }
 
+static void add_scale_gradient(pass* p, fo_chunk chunk) {
+  p->call.scale_gradient = view(p, "scale_gradient", fo_in_chunk(p->loop->scale_sums, chunk), 1);
+}
+
 static void add_gradient(pass* p, fo_chunk chunk) {
-  p->call.gradient = view(p, "gradient", fo_for_chunk(p->loop->gradient, chunk), 2);
+  if (p->loop->differentiates)
+    p->call.gradient = view(p, "gradient", fo_for_chunk(p->loop->gradient, chunk), 2);
+  add_scale_gradient(p, chunk);
 }
 
 static void add_gain(pass* p) {
@@ -73,6 +80,8 @@ static void add_gain(pass* p) {
 bool fo_choose_gain(const fo_loop* loop) {
   const fo_token_call* tokens = &loop->call->tokens;
   fo_gain_job job = {.targets = loop->index,
+                     .token_weights = loop->token_weight,
+                     .scales = loop->scale,
                      .ignore_index = tokens->options.ignore_index,
                      .averages = fo_traits_of(tokens->options.form).averages,
                      .lifts = loop->call->dtype == FO_F16,
@@ -115,9 +124,8 @@ static void add_upstream(pass* p, fo_chunk chunk) {
 bool fo_take_gradient(fo_loop* loop, fo_chunk chunk) {
   pass p;
   open_logits(&p, loop, chunk, fo_in_chunk(loop->stats, chunk));
-  if (loop->differentiates) add_gradient(&p, chunk);
+  add_gradient(&p, chunk);
   add_upstream(&p, chunk);
-  p.call.scale_gradient = view(&p, "scale_gradient", fo_in_chunk(loop->scale_sums, chunk), 1);
   return fo_tokens_backward(&p.call, loop->host, loop->error);
 }
 
@@ -134,12 +142,12 @@ bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job) {
   p.call.logits = view(&p, "logits", repeated(loop->weight, loop->tokens, loop->classes), 2);
   p.call.dim = 1;
   p.call.stats = view(&p, "stats", fo_transposed(is_backward ? loop->stats : loop->partial), 2);
+  add_scale_gradient(&p, all);
   if (is_backward) {
     add_upstream(&p, all);
     return fo_describe_tokens(&fo_tokens_backward_op, &p.call, job, loop->error);
   }
-  if (!loop->differentiates)
-    return fo_describe_tokens(&fo_tokens_partial_op, &p.call, job, loop->error);
+  if (!loop->forms) return fo_describe_tokens(&fo_tokens_partial_op, &p.call, job, loop->error);
   add_gain(&p);
   if (!fo_is_reduced(p.call.options.form)) {
     p.call.picked =
@@ -206,6 +214,9 @@ bool fo_finish_results(const fo_loop* loop) {
   if (spare >= 0) {
     p.call.index = without_dim(&p, p.call.index, spare);
     p.call.scale = without_dim(&p, p.call.scale, spare);
+    p.call.token_weight = without_dim(&p, p.call.token_weight, spare);
+    for (int place = 0; place < FO_DETAILS; ++place)
+      p.call.details[place] = without_dim(&p, p.call.details[place], spare);
     p.call.picked = without_dim(&p, p.call.picked, spare);
     p.call.lse = without_dim(&p, p.call.lse, spare);
     p.call.entropy = without_dim(&p, p.call.entropy, spare);

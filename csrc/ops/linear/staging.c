@@ -12,6 +12,7 @@ bool fo_stage_token_values(const fo_loop* loop) {
   const fo_token_call* tokens = &loop->call->tokens;
   return stage_values(loop, tokens->index, 0, loop->index) &&
          stage_values(loop, tokens->scale, 0, loop->scale) &&
+         stage_values(loop, tokens->token_weight, 0, loop->token_weight) &&
          stage_values(loop, tokens->stats, 1, loop->stats) &&
          stage_values(loop, tokens->picked, 0, loop->picked) &&
          stage_values(loop, tokens->lse, 0, loop->lse) &&

@@ -14,20 +14,26 @@ static fo_dtype input_sum_dtype(const fo_linear_call* call) {
   return call->ranks > 0 && fo_itemsize(own) == 2 ? FO_F32 : own;
 }
 
+static fo_dtype logits_dtype(const fo_linear_call* call) {
+  return call->unrounded ? written_dtype(call, FO_F32) : call->dtype;
+}
+
 static fo_chunk_job chunk_job(const fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const bool converts =
       call->of_input && written_dtype(call, input_sum_dtype(call)) != input_sum_dtype(call);
+  const bool widens = logits_dtype(call) != call->dtype;
   return (fo_chunk_job){
       .tokens = loop->taken,
       .classes = loop->classes,
       .hidden = loop->hidden,
       .itemsize = fo_itemsize(call->dtype),
       // With several indices, the kernel reads some logits after their gradients are written.
-      .keeps_logits = loop->differentiates && loop->picks > 1,
+      .keeps_logits = loop->differentiates && (loop->picks > 1 || widens),
+      .widens_logits = widens,
       .stages_input_gradient = converts || (call->of_input && call->rows),
       .limit = call->limit,
-      .blocks = fo_exchanges_blocks(call) && loop->differentiates ? &loop->blocks : NULL};
+      .blocks = fo_exchanges_blocks(call) && loop->forms ? &loop->blocks : NULL};
 }
 
 static void lay_out_chunk(fo_arena* a, fo_loop* loop, const fo_chunk_job* job) {
@@ -37,7 +43,9 @@ static void lay_out_chunk(fo_arena* a, fo_loop* loop, const fo_chunk_job* job) {
       call->input->dtype != call->dtype || fo_zeroes_ignored(loop)) {
     loop->staged_hidden = fo_reserve_padded(a, size, loop->hidden, call->dtype);
   }
-  loop->logits = loop->gradient = fo_reserve_padded(a, size, loop->classes, call->dtype);
+  const int64_t pitch = fo_padded(loop->classes, job->itemsize);
+  loop->logits = loop->gradient =
+      fo_reserve_pitched(a, size, loop->classes, pitch, logits_dtype(call));
   if (job->keeps_logits) loop->gradient = fo_reserve_padded(a, size, loop->classes, call->dtype);
   if (job->stages_input_gradient) {
     const fo_dtype dtype = written_dtype(call, input_sum_dtype(call));
@@ -82,9 +90,10 @@ static void lay_out_head(fo_arena* a, fo_loop* loop) {
   }
   const fo_matrix bias = loop->bias = fo_matrix_of(call->bias);
   if (call->bias && !takes_any &&
-      (bias.dtype != call->dtype || !fo_has_dense_rows(bias) || aligned < classes ||
+      (bias.dtype != logits_dtype(call) || !fo_has_dense_rows(bias) || aligned < classes ||
        (on_gpu && (uintptr_t)bias.data % FO_ARENA_ALIGNMENT != 0))) {
-    loop->bias = fo_reserve_padded(a, 1, classes, call->dtype);
+    loop->bias =
+        fo_reserve_pitched(a, 1, classes, fo_padded(classes, itemsize), logits_dtype(call));
   }
 
   loop->main = piece_of(loop, 0, aligned);
@@ -115,25 +124,23 @@ static void lay_out_backward(fo_arena* a, fo_loop* loop) {
   if (!fo_is_reduced(tokens->options.form)) loop->picked = token_values(a, loop, tokens->picked);
   loop->lse = token_values(a, loop, tokens->lse);
   loop->entropy = token_values(a, loop, tokens->entropy);
-  if (call->of_scale) loop->scale_sums = fo_reserve(a, loop->taken, 1, loop->stats_dtype);
 }
 
 static void lay_out_forward(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const fo_dtype dtype = loop->stats_dtype;
-  const int64_t fields = FO_PARTIAL_FIELDS + loop->picks;
+  const int64_t fields = loop->fields;
   loop->partial = fo_reserve_fields(a, loop->taken, fields, dtype);
   loop->own_states = call->rows ? fo_reserve_fields(a, loop->tokens, fields, dtype) : loop->partial;
   loop->states = loop->own_states;
   if (call->ranks > 0)
     loop->states = fo_reserve_fields(a, loop->tokens, call->ranks * fields, dtype);
-  if (!loop->differentiates) return;
+  if (!loop->forms) return;
   loop->gain = fo_reserve(a, 1, FO_GAIN_NUMBERS, dtype);
-  if (call->ranks == 0) return;
+  if (!fo_finishes_chunks(loop)) return;
   const int64_t size = loop->chunks.size;
-  if (call->rows) loop->chunk_states = fo_reserve_fields(a, size, call->ranks * fields, dtype);
-  loop->chunk_stats =
-      fo_reserve_fields(a, size, FO_STAT_EXTRA + (call->tokens.options.smoothing != 0), dtype);
+  if (call->rows) loop->chunk_states = fo_reserve_fields(a, size, loop->states.columns, dtype);
+  loop->chunk_stats = fo_reserve_fields(a, size, fo_stats_fields(&call->tokens), dtype);
   loop->chunk_losses = fo_reserve(a, size, 1, dtype);
 }
 
@@ -153,6 +160,8 @@ int64_t fo_lay_out(fo_loop* loop) {
   loop->rows = fo_transposed(fo_matrix_of(call->rows));
   loop->index = token_values(&a, loop, call->tokens.index);
   loop->scale = token_values(&a, loop, call->tokens.scale);
+  loop->token_weight = token_values(&a, loop, call->tokens.token_weight);
+  if (call->of_scale) loop->scale_sums = fo_reserve(&a, loop->taken, 1, loop->stats_dtype);
   (call->is_backward ? lay_out_backward : lay_out_forward)(&a, loop);
   return a.used;
 }

@@ -41,6 +41,24 @@ FO_DEVICE double largest_own_weight(const fo_matrix& weights) {
   return largest;
 }
 
+FO_DEVICE double number_in(const fo_matrix& column, int64_t row) {
+  double number = 1;
+  if (!column.data) return number;
+  with_dtype<double>(column.dtype, [&](auto type) {
+    number = widen(load<decltype(type)>(column.data + row * column.row_step));
+  });
+  return number;
+}
+
+FO_DEVICE double largest_own_factor(const fo_gain_job& p) {
+  double largest = 0;
+  for (int64_t row = threadIdx.x; row < p.targets.rows; row += blockDim.x) {
+    if (fo_integer_in(&p.targets, row) == p.ignore_index) continue;
+    largest = fmax(largest, fabs(number_in(p.token_weights, row) * number_in(p.scales, row)));
+  }
+  return largest;
+}
+
 // One block, so that the sum has a fixed order.
 template <class Index>
 FO_KERNEL(1)
@@ -49,7 +67,9 @@ void gain_kernel(FO_PARAMS(fo_gain_job) p) {
   const double counted = p.averages ? block.all_reduce(sum_own_weights<Index>(p), Add()) : 0;
   const double largest =
       p.lifts ? block.all_reduce(largest_own_weight(p.class_weight), Larger()) : 0;
-  if (threadIdx.x == 0) fo_write_gain(&p, counted, largest);
+  const bool has_factors = p.lifts && (p.token_weights.data || p.scales.data);
+  const double factor = has_factors ? block.all_reduce(largest_own_factor(p), Larger()) : 1;
+  if (threadIdx.x == 0) fo_write_gain(&p, counted, largest, factor);
 }
 
 }  // namespace fo

@@ -3,7 +3,7 @@
 
 namespace fo {
 
-// A thread a token.
+// A thread a token, or with many indices several threads that share them out.
 template <class Real>
 FO_KERNEL(2)
 void tokens_finish_kernel(FO_PARAMS(TokenParams<Real>) p) {
@@ -11,13 +11,17 @@ void tokens_finish_kernel(FO_PARAMS(TokenParams<Real>) p) {
   const Seat seat = find_seat<Walk::kColumns>(p);
   const Cursor row = find_token(p, seat.unit);
   wait_for_earlier_kernels();
-  const auto token = open_token(p, row);
+  auto token = open_token(p, row);
   typename R::fo_token_total total = {0, 0};
   if (row.width > 0) {
+    if (p.rules.extras.describes && seat.lane == 0)
+      R::fo_write_details(&p.rules, row.at, &token,
+                          R::fo_merge_partial_details(&p.rules, row.at, token));
     typename R::fo_token_state others = {-p.rules.highest, 0, 0, 0};
     Real score = NAN;
     if (token.counted) others = R::fo_merge_partials(&p.rules, row.at, token, &score);
-    total = R::fo_write_results(&p.rules, row.at, token, others, score, 0, 1);
+    total =
+        R::fo_write_results(&p.rules, row.at, token, others, score, seat.lane, 1 << p.lane_bits);
   }
   leave_total(p, blockIdx.x, {1, int(blockDim.x)}, total);
 }

@@ -1,7 +1,16 @@
 // The forward pass of cross_entropy and token_logprobs: its first half, or both at once.
+#include "ops/tokens/details.cuh"
 #include "ops/tokens/portions.cuh"
 
 namespace fo {
+
+// A mask comes with details only to be counted, for class weights, which packs never serve.
+struct DescribingPortions {
+  template <class Real>
+  using Single = Masked<SinglePortion<DescribingStrips<Real>>>;
+  template <class T>
+  using Vector = VectorPortion<T, DescribingStrips<float, sizeof(T) == 2>>;
+};
 
 template <class Portion>
 FO_KERNEL(FO_RESIDENT_BLOCKS(Portion::kAccess, 0))
@@ -13,10 +22,11 @@ void tokens_forward_kernel(FO_PARAMS(typename Portion::P) p) {
   Portion portion(p, row, seat.rank);
   typename Portion::Tile tile;
   portion.load(p, 0, tile);  // before the target, so that both waits overlap
-  const auto token = open_token(p, row);
+  auto token = open_token(p, row);
   const auto logit = meet_target(p, row, token, seat.rank, portion, seat.rank == 0);
+  const bool is_masked = masks_target<Portion>(p, row, token);
 
-  typename S::State others = {-p.rules.highest, 0, 0, 0};
+  auto others = S::no_state(p.rules);
   FO_NO_UNROLL for (int first = 0; token.counted && !p.resumes;) {
     portion.absorb(p, token, first, tile, others);
     first += Portion::kDepth;
@@ -25,14 +35,20 @@ void tokens_forward_kernel(FO_PARAMS(typename Portion::P) p) {
   }
   portion.absorb_edges(p, token, seat.rank, others);
   typename Portion::Real score = NAN;
-  if (token.counted && seat.rank == 0)
-    score = S::fo_target_score(&p.rules, token, widen(logit), &others);
+  if (token.counted && seat.rank == 0) {
+    score = is_masked ? S::fo_masked_target_score(&p.rules, token, &others)
+                      : S::fo_target_score(&p.rules, token, widen(logit), &others);
+  }
   if (!join_token_team(p, seat, others)) return;
 
   typename S::fo_token_total total = {0, 0};
   const int lanes = 1 << p.lane_bits;
   if (seat.split == 0 && (seat.lane == 0 || seat.lane < p.rules.extras.picks)) {
     row = find_token(p, seat.unit);
+    if constexpr (S::kDescribes) {
+      if (row.width > 0 && seat.lane == 0)
+        S::deliver(p.rules, row.at, token, others, token.counted && !is_masked, score);
+    }
     if (row.width > 0 && p.rules.stops_halfway) {
       S::fo_write_partial(&p.rules, row.at, token, others, score, seat.lane, lanes);
     } else if (row.width > 0) {
@@ -50,11 +66,15 @@ void tokens_forward_kernel(FO_PARAMS(typename Portion::P) p) {
 bool fo_cuda_tokens_partial(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
                             fo_error* error) {
   using namespace fo;
-  return with_portion(*job, *plan, *where, [&](auto* portion, const auto& p) {
+  const auto start = [&](auto* portion, const auto& p) {
     using Portion = std::remove_pointer_t<decltype(portion)>;
     return launch_teams<tokens_forward_kernel<Portion>>(p, Finishers::kFirstBlock, *plan, *where,
                                                         error);
-  });
+  };
+  if (job->extras.describes) return with_one_of<DescribingPortions>(*job, *plan, *where, start);
+  if (fo_has(&job->operands, FO_CLASS_MASK))
+    return with_one_of<MaskedPortions>(*job, *plan, *where, start);
+  return with_portion(*job, *plan, *where, start);
 }
 
 // The same kernel, whose rules then say to go on to the results.

@@ -20,7 +20,7 @@ void tokens_fused_kernel(FO_PARAMS(typename Portion::P) p) {
   const auto token = open_token(p, row);
   const auto logit = meet_target(p, row, token, seat.rank, portion, true);
 
-  typename S::State others = {-p.rules.highest, 0, 0, 0};
+  auto others = S::no_state(p.rules);
   passes.template sum<true>(p, portion.cursor, false, tile, load, [&](int first, Tile& each) {
     portion.absorb(p, token, first, each, others);
   });
@@ -30,8 +30,8 @@ void tokens_fused_kernel(FO_PARAMS(typename Portion::P) p) {
   const auto score = S::fo_target_score(&p.rules, token, widen(logit), &others);
   join_token_team(p, seat, others);
 
-  const auto map =
-      S::fo_make_map(&p.rules, row.at, token, S::fo_add_target(&p.rules, token, others, score));
+  const auto map = S::fo_make_map_of_one(&p.rules, row.at, token,
+                                         S::fo_add_target(&p.rules, token, others, score));
   if (row.width > 0 && seat.rank == 0)
     S::fo_write_partial(&p.rules, row.at, token, others, score, 0, 1);
   portion.write_edges(p, token, map, row, seat.rank);
@@ -49,7 +49,7 @@ void tokens_fused_kernel(FO_PARAMS(typename Portion::P) p) {
 bool fo_cuda_tokens_fused(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
                           fo_error* error) {
   using namespace fo;
-  return with_portion(*job, *plan, *where, [&](auto* portion, const auto& p) {
+  return with_writing_portion(*job, *plan, *where, [&](auto* portion, const auto& p) {
     return launch<tokens_fused_kernel<std::remove_pointer_t<decltype(portion)>>>(p, shape_of(*plan),
                                                                                  *where, error);
   });

@@ -31,6 +31,8 @@ struct Rules {
     return dtype == FO_I64 ? load<int64_t>(from) : load<int32_t>(from);
   }
 
+  FO_RULE void fo_write_index(char* to, int64_t index) { store(to, index); }
+
 #include "core/token_steps.h"
 };
 
@@ -64,7 +66,7 @@ FO_DEVICE Cursor find_token(const TokenParams<Real>& p, int64_t unit) {
 // A thread past the last token gets one that is not counted.
 template <class Real>
 FO_DEVICE auto open_token(const TokenParams<Real>& p, const Cursor& unit) {
-  typename Rules<Real>::fo_token token = {-1, 1, 0, 0, false};
+  typename Rules<Real>::fo_token token = {-1, 1, 0, 0, false, p.rules.class_count};
   if (unit.width > 0) token = Rules<Real>::fo_open_token(&p.rules, unit.at);
   return token;
 }

@@ -163,7 +163,7 @@ void staged_tokens_backward_kernel(FO_PARAMS(P) p) {
     const Cursor own = stage.cursor(index);
     const auto stats = S::fo_read_stats(&p.rules, own.at);
     const S::Token token = S::fo_open_token(&p.rules, own.at);
-    const S::Map map = S::fo_make_map(&p.rules, own.at, token, stats);
+    const S::Map map = S::fo_make_map_of_one(&p.rules, own.at, token, stats);
     const int64_t place = token.counted ? S::fo_place_of(&p.rules, token.target) : -1;
     char* const row = stage.row(index);
     char* const target = row + unsigned(max(place, int64_t(0))) * stage.class_step();

@@ -18,6 +18,8 @@ struct Strips : Rules<Real> {
   using Map = typename R::fo_token_map;
   using Options = typename R::fo_rules;
 
+  static constexpr bool kIsUsual = kUsual, kDescribes = false;
+
   // A tanh from one exponential takes a third of the instructions, and leaves a score off by up to
   // 2^-22 of the cap. Up to this cap, that is far below what 16-bit logits resolve.
   static constexpr Real kLargestRoughCap = 64;
@@ -37,14 +39,18 @@ struct Strips : Rules<Real> {
     return !kUsual && r.smooths && r.has[FO_CLASS_WEIGHT];
   }
 
+  static FO_DEVICE State no_state(const Options& r) { return {-r.highest, 0, 0, 0}; }
+
   static FO_DEVICE Real raise_max(const Options& r, State& state, Real largest) {
     state = R::fo_restate(state, fmin(fmax(state.max, largest), MaxSum<Real>::kHighest), r.entropy);
     return state.max;
   }
 
-  template <int kCount, class LogitAt>
+  // The last argument of these two gives a logit's place, which only details.cuh needs.
+  template <int kCount, class LogitAt, class PlaceAt = int>
   static FO_DEVICE void absorb_usual(const Options& r, const Token& token, State& state,
-                                     Real largest, uint32_t present, LogitAt logit_at) {
+                                     Real largest, uint32_t present, LogitAt logit_at,
+                                     PlaceAt = {}) {
     const Real top = raise_max(r, state, rounded_product(largest, token.scale));
     if (token.scale == 1 && !r.entropy && !r.smooths) {
       state.sum += fold<kCount>(Add(), [&](int i) { return exponential(logit_at(i) - top); });
@@ -90,9 +96,10 @@ struct Strips : Rules<Real> {
     }
   }
 
-  template <int kCount, class WeightAt>
+  template <int kCount, class WeightAt, class PlaceAt>
   static FO_DEVICE void absorb(const Options& r, const Token& token, State& state,
-                               const Real (&logits)[kCount], uint32_t present, WeightAt weight_at) {
+                               const Real (&logits)[kCount], uint32_t present, WeightAt weight_at,
+                               PlaceAt) {
     Real scores[kCount];
     Real slopes[kCount];
     score(r, token, logits, scores, slopes);
@@ -104,12 +111,22 @@ struct Strips : Rules<Real> {
       state.moment += fold<kCount>(
           Add(), [&](int i) { return terms[i] * R::fo_finite_distance(scores[i] - top); });
     } else if (r.smooths) {
-      const auto sum_present = [&](auto term_at) {
-        return fold<kCount>(Add(), [&](int i) { return has_bit(present, i) ? term_at(i) : 0; });
-      };
-      state.moment += sum_present([&](int i) { return weight_at(i) * (scores[i] - top); });
-      state.mass += sum_present(weight_at);
+      smooth<kCount>(
+          state, present, [&](int i) { return scores[i]; }, weight_at);
     }
+  }
+
+  template <int kCount, class TermAt>
+  static FO_DEVICE Real sum_present(uint32_t present, TermAt term_at) {
+    return fold<kCount>(Add(), [&](int i) { return has_bit(present, i) ? term_at(i) : 0; });
+  }
+
+  template <int kCount, class ScoreAt, class WeightAt>
+  static FO_DEVICE void smooth(State& state, uint32_t present, ScoreAt score_at,
+                               WeightAt weight_at) {
+    state.moment += sum_present<kCount>(
+        present, [&](int i) { return weight_at(i) * (score_at(i) - state.max); });
+    state.mass += sum_present<kCount>(present, weight_at);
   }
 
   // Calls write(f), where f turns a logit into its gradient.

@@ -27,7 +27,8 @@ def _present(results: Any) -> tuple[Tensor, ...]:
 class Operator:
     """It is called with one record of the type `takes`, as `Signature` describes.
 
-    Its results are a record of the type `returns`, or else one tensor, or a list's as a tuple.
+    Its results are a record of the type `returns`, or else one tensor, or a list's as a tuple. The
+    schema may lack the record's last fields, which its calls then leave as None.
 
     allocate(call)                   makes the results, for fake tensors too
     launch(call, results)            fills them
@@ -61,6 +62,7 @@ class Operator:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         self.registered = getattr(torch.ops.fusedops, name).default
         declared = schema.rpartition("->")[2]
+        self._count = declared.count("Tensor")
         self._returns_list = "[]" in declared
         self._returns_tensors = not self._returns_list and "?" not in declared
         self._register(name)
@@ -74,7 +76,7 @@ class Operator:
 
     def _outputs(self, results: Any) -> Any:
         if self._returns is not None:
-            return tuple(results)
+            return tuple(results)[: self._count]
         return list(results) if self._returns_list else results
 
     def _gradients(

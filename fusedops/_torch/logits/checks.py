@@ -15,6 +15,8 @@ from fusedops._spec.tokens import (
     Form,
     Results,
     Tokens,
+    arrays_of,
+    details_of,
     ignored_index,
     token_stats,
     with_arrays,
@@ -74,10 +76,14 @@ def holds_probabilities(checked: Tokens) -> bool:
 
 def checked(tokens: Tokens, first: Tensor, logits: Shape, dim: int, dtype: torch.dtype) -> Tokens:
     """`logits` is their shape, and `dim` that of the classes."""
-    index, weight, scale, form = tokens.indices, tokens.weight, tokens.scale, FORMS[tokens.form]
+    (index, weight, scale, token_weight, mask), form = arrays_of(tokens), FORMS[tokens.form]
     tensors.check_tensor(form.index_name, index, "input", first)
     if weight is not None:
         tensors.check_tensor("weight", weight, "input", first)
+    if token_weight is not None:
+        tensors.check_tensor("token_weight", token_weight, "input", first)
+    if mask is not None:
+        mask = tensors.beside("mask", mask, first)
     shape = token_shapes.check_operands(tokens, logits, dim, DIALECT)
     if not holds_probabilities(tokens):
         is_batch_of_one = form.is_loss and index.ndim > len(shape)
@@ -86,6 +92,11 @@ def checked(tokens: Tokens, first: Tensor, logits: Shape, dim: int, dtype: torch
             raise RuntimeError("weight requires grad: expected constant class weights")
     if weight is not None:
         weight = _floats("weight", weight, working_dtype(dtype, first))
+    if token_weight is not None:
+        token_weight = _floats("token_weight", token_weight, working_dtype(dtype, first))
+        token_weight = token_weight[0] if token_weight.ndim > len(shape) else token_weight
+    if mask is not None and mask.ndim < len(logits):
+        mask = mask[(None,) * (len(logits) - mask.ndim)]
     if scale is not None:
         working = working_dtype(dtype, first)
         if not isinstance(scale, Tensor):
@@ -93,27 +104,32 @@ def checked(tokens: Tokens, first: Tensor, logits: Shape, dim: int, dtype: torch
         scale = _floats("scale", tensors.beside("scale", scale, first), working)
         # In the arithmetic's dtype first, so that its gradient is summed in that.
         scale = (
-            scale.to(working).reshape(token_shapes.scale_shape(scale.shape, shape)).expand(shape)
+            scale.to(working)
+            .reshape(token_shapes.scale_shape(scale.shape, shape, form))
+            .expand(shape)
         )
-    return with_arrays(tokens, index, weight, scale)
+    return with_arrays(tokens, index, weight, scale, token_weight, mask)
 
 
 class _Target(NamedTuple):
     values: Tensor
     classes: int
     ignore_index: int | None
+    is_index: bool  # of log-probabilities, as it also is with no ignore_index
 
 
 def _launch_check(call: _Target, copy: Tensor) -> None:
     if call.values.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("check_targets is True during graph capture: expected False")
-    _C.check_indices(call.values.cpu(), call.classes, call.ignore_index)
+    name = "index" if call.is_index or call.ignore_index is None else "target"
+    _C.check_indices(call.values.cpu(), call.classes, call.ignore_index, name)
     copy.copy_(call.values)
 
 
 # It returns a copy, or a compiler would drop it.
 _checked_target: Operator = Operator(
-    "checked_target(Tensor target, SymInt classes, int? ignore_index) -> Tensor",
+    "checked_target(Tensor target, SymInt classes, int? ignore_index, bool is_index=False)"
+    " -> Tensor",
     takes=_Target,
     allocate=lambda call: torch.empty_like(call.values),
     launch=_launch_check,
@@ -125,28 +141,34 @@ _checked_target: Operator = Operator(
 
 def in_range(tokens: Tokens, classes: int) -> Tokens:
     """Waits for the indices, and raises for one that is out of range."""
-    index = _checked_target(_Target(tokens.indices, classes, ignored_index(tokens)))
-    return with_arrays(tokens, index, tokens.weight, tokens.scale)
+    call = _Target(tokens.indices, classes, ignored_index(tokens), tokens.has_ignored)
+    return tokens._replace(indices=_checked_target(call))
 
 
 def results_of(
-    run: Callable[[Tokens, torch.dtype], Any], tokens: Tokens, dtype: torch.dtype
+    run: Callable[[Tokens, torch.dtype], Any], tokens: Tokens, dtype: torch.dtype, first: Tensor
 ) -> Any:
     """`run` gives a record with the fields of Results."""
     # Under vmap, one launch can make each token's loss for the whole batch, but not each mean.
     if FORMS[tokens.form].is_reduced and private.are_transforms_active():
-        losses = run(tokens._replace(form=EACH_LOSS), working_dtype(dtype)).picked
-        return Results(composed.reduced(losses, tokens).to(dtype))
-    results = run(tokens, dtype)
-    if results.picked.dtype == dtype:
-        return results
-    return Results(*[None if each is None else each.to(dtype) for each in token_stats(results)])
+        results = run(tokens._replace(form=EACH_LOSS), working_dtype(dtype))
+        usual = [composed.reduced(results.picked, tokens).to(dtype)]
+    else:
+        results = run(tokens, dtype)
+        if results.picked.dtype == dtype and not tokens.details:
+            return results
+        usual = [each.to(dtype) for each in token_stats(results) if each is not None]
+    details = {
+        field: each.to(working_dtype(dtype, first)) if each.is_floating_point() else each
+        for field, each in details_of(results, tokens).items()
+    }
+    return Results(*usual, **details)
 
 
-def delivered(results: Any, form: int, out: Any) -> Any:
+def delivered(results: Any, tokens: Tokens, out: Any) -> Any:
     if out is None:
         return results
-    named = token_shapes.named_outs(out, FORMS[form])
+    named = token_shapes.named_outs(out, FORMS[tokens.form])
     made = [each for each in token_stats(results) if each is not None]
     wanted = []
     for (name, each), result in zip(named.items(), made, strict=True):
@@ -155,4 +177,4 @@ def delivered(results: Any, form: int, out: Any) -> Any:
             raise RuntimeError(f"{name} has dtype {each.dtype}: expected {result.dtype}")
         wanted.append((name, each, tuple(result.shape)))
     outs.prepare(wanted, made)
-    return Results(*outs.copied(named, made))
+    return Results(*outs.copied(named, made), **details_of(results, tokens))

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops._spec.tokens import FORMS, Results, Tokens, check_range
+from fusedops._spec.tokens import (
+    FORMS,
+    Results,
+    Tokens,
+    check_range,
+    detail_fields,
+    ignored_index,
+    keeps_fp32_logits,
+)
 from fusedops._torch.base.composed import Exponentials, working_dtype
 from fusedops._torch.parallel.collectives import gathered, shared, summed
 from fusedops._torch.parallel.vocabulary import Vocabulary
@@ -21,8 +29,33 @@ def _sum_of_shards(local: Tensor, tokens: Tokens) -> Any:
     return local if tokens.group is None else summed(local, tokens.group)
 
 
+def _with_classes_last(logits: Tensor, dim: int, tokens: Tokens) -> tuple[Tensor, Tokens]:
+    if tokens.mask is not None:
+        tokens = tokens._replace(mask=tokens.mask.expand(logits.shape).movedim(dim, -1))
+    return logits.movedim(dim, -1), tokens
+
+
+def _counted(tokens: Tokens, token_dims: int) -> Tensor | None:
+    """None where no token can be ignored."""
+    index: Tensor = tokens.indices
+    if ignored_index(tokens) is None:
+        return None
+    if index.ndim == token_dims:
+        return index != tokens.ignore_index
+    return (index[..., :1] != tokens.ignore_index).all(-1)
+
+
+def _kept(values: Tensor, where: Tensor | None) -> Tensor:
+    """`where` lacks the values' last dim, or else has their shape."""
+    if where is None:
+        return values
+    return torch.where(where if where.ndim == values.ndim else where[..., None], values, 0)
+
+
 def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
     check_range(tokens, logits.dtype == torch.float64)
+    if tokens.mask is not None:
+        logits = torch.where(tokens.mask, logits, -math.inf)
     if tokens.scale is None and tokens.scale_number == 1 and not tokens.softcap:
         return logits
     absent = logits == -math.inf
@@ -93,42 +126,87 @@ def mean_of(total: Tensor, divisor: Tensor) -> Tensor:
     return total / torch.where(divisor == 0, 1, divisor) + torch.where(divisor == 0, math.nan, 0)
 
 
-def _loss(logits: Tensor, tokens: Tokens) -> Tensor:
-    counted, width = tokens.indices != tokens.ignore_index, logits.shape[-1]
-    scores = _scores(torch.where(counted[..., None], logits, 0), tokens)
-    weighted, lse = _logprobs_and_lse(scores, tokens)
+def _entropy(logprobs: Tensor, tokens: Tokens) -> Any:
+    terms = logprobs.exp() * torch.where(logprobs == -math.inf, 0, logprobs)
+    return -_sum_of_shards(terms.sum(-1), tokens)
+
+
+def _classes(scores: Tensor, tokens: Tokens) -> Any:
+    """The number that take part."""
+    if tokens.mask is not None:
+        return _sum_of_shards(tokens.mask.sum(-1), tokens)
+    return _sum_of_shards(scores.new_full((), scores.shape[-1], dtype=torch.int64), tokens)
+
+
+def _argmax(scores: Tensor, tokens: Tokens) -> Tensor:
+    padded = torch.nn.functional.pad(scores, (0, 1), value=-math.inf)  # if it has none
+    own = padded.argmax(-1) + Vocabulary(tokens, scores.shape[-1]).first
+    if tokens.group is None:
+        return own
+    best = gathered(padded.amax(-1), tokens.group)
+    return torch.where(best < best.amax(0), 2**63 - 1, gathered(own, tokens.group)).amin(0)
+
+
+def _details(
+    scores: Tensor, logprobs: Tensor, counted: Tensor | None, tokens: Tokens
+) -> dict[str, Tensor]:
+    scores, logprobs = scores.detach(), logprobs.detach()
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "argmax": lambda: _argmax(scores, tokens),
+        "mean_logit": lambda: _sum_of_shards(scores.sum(-1), tokens) / _classes(scores, tokens),
+        "log_sum_sq_probs": lambda: _sum_of_shards((2 * logprobs).exp().sum(-1), tokens).log(),
+        "entropy_detail": lambda: _entropy(logprobs, tokens),
+    }
+    return {field: _kept(formulas[field](), counted) for field in detail_fields(tokens)}
+
+
+def _losses(logprobs: Tensor, lse: Tensor, counted: Tensor | None, tokens: Tokens) -> Tensor:
+    weighted, width = logprobs, logprobs.shape[-1]
     if tokens.weight is not None:
         vocabulary = Vocabulary(tokens, width)
         weighted = weighted * vocabulary.weight[vocabulary.first :][:width]
-    target = torch.where(counted, tokens.indices, 0)
+    target = _kept(tokens.indices, counted)
     losses = (tokens.smoothing - 1) * _picked(weighted, target[..., None], tokens)[..., 0]
     if tokens.smoothing:
-        classes = _sum_of_shards(target.new_full((), width), tokens)
-        losses = losses - tokens.smoothing * _sum_of_shards(weighted.sum(-1), tokens) / classes
+        spread = _sum_of_shards(_kept(weighted, tokens.mask).sum(-1), tokens)
+        losses = losses - tokens.smoothing * spread / _classes(logprobs, tokens)
     if tokens.z_loss:
         losses = losses + tokens.z_loss * lse**2
-    return reduced(torch.where(counted, losses, 0), tokens)
+    losses = _kept(losses, counted)
+    return losses if tokens.token_weight is None else losses * _kept(tokens.token_weight, counted)
 
 
 def results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Results:
-    logits = logits.movedim(dim, -1).to(working_dtype(dtype, logits))
+    logits, tokens = _with_classes_last(logits.to(working_dtype(dtype, logits)), dim, tokens)
+    counted, index = _counted(tokens, logits.ndim - 1), tokens.indices
+    if counted is not None and tokens.scale is not None:
+        tokens = tokens._replace(scale=_kept(tokens.scale, counted))
+    if counted is not None and tokens.mask is not None:
+        tokens = tokens._replace(mask=tokens.mask | ~counted[..., None])
+    scores = _scores(_kept(logits, counted), tokens)
+    logprobs, lse = _logprobs_and_lse(scores, tokens)
+    details = _details(scores, logprobs, counted, tokens)
     if FORMS[tokens.form].is_loss:
-        return Results(_loss(logits, tokens).to(dtype))
-    (logprobs, lse), index = _logprobs_and_lse(_scores(logits, tokens), tokens), tokens.indices
-    picked = _picked(logprobs, index if index.ndim == logits.ndim else index[..., None], tokens)
-    entropy = None
-    if FORMS[tokens.form].has_entropy:
-        terms = logprobs.exp() * torch.where(logprobs == -math.inf, 0, logprobs)
-        entropy = -_sum_of_shards(terms.sum(-1), tokens)
-    return Results(picked.reshape(index.shape), lse, entropy)
+        return Results(
+            reduced(_losses(logprobs, lse, counted, tokens), tokens).to(dtype), **details
+        )
+    picks = index if index.ndim == logits.ndim else index[..., None]
+    is_named = None if counted is None else counted[..., None] & (picks != tokens.ignore_index)
+    picked = _kept(_picked(logprobs, _kept(picks, is_named), tokens), is_named)
+    entropy = _kept(_entropy(logprobs, tokens), counted) if FORMS[tokens.form].has_entropy else None
+    return Results(picked.reshape(index.shape), _kept(lse, counted), entropy, **details)
 
 
-def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Results:
     """Against a probability for each class."""
     working = working_dtype(dtype, logits, tokens.indices)
-    scores = _scores(logits.movedim(dim, -1).to(working), tokens)
+    logits, tokens = _with_classes_last(logits.to(working), dim, tokens)
+    scores = _scores(logits, tokens)
     target = tokens.indices.movedim(dim, -1).to(working)
-    if tokens.smoothing:
+    if tokens.smoothing and tokens.mask is not None:
+        shares = tokens.mask.to(working) / _classes(scores, tokens).clamp(min=1)[..., None]
+        target = target * (1 - tokens.smoothing) + tokens.smoothing * shares
+    elif tokens.smoothing:
         target = target * (1 - tokens.smoothing) + tokens.smoothing / max(scores.shape[-1], 1)
     if tokens.weight is not None:
         target = target * tokens.weight
@@ -138,20 +216,34 @@ def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> T
     losses: Tensor = -(torch.where(is_absent, 0, logprobs) * target).sum(-1)
     if tokens.z_loss:
         losses = losses + tokens.z_loss * sums.lse().squeeze(-1) ** 2
+    if tokens.token_weight is not None:
+        losses = losses * tokens.token_weight
     if form.is_reduced:
         losses = losses.mean() if form.is_mean else losses.sum()
-    return losses.to(dtype)
+    return Results(losses.to(dtype), **_details(scores, logprobs, None, tokens))
+
+
+def product(
+    input: Tensor, linear_weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tokens: Tokens
+) -> Tensor:
+    """Of operands that are rounded to `dtype`."""
+    input, linear_weight = input.to(dtype), linear_weight.to(dtype)
+    if not (dtype.is_floating_point and dtype.itemsize == 2 and keeps_fp32_logits(tokens)):
+        return torch.nn.functional.linear(
+            input, linear_weight, None if bias is None else bias.to(dtype)
+        )
+    # Autocast knows no meta device.
+    with torch.autocast("cpu" if input.is_meta else input.device.type, enabled=False):
+        return torch.nn.functional.linear(
+            input.float(), linear_weight.float(), None if bias is None else bias.float()
+        )
 
 
 def logits_of(
     input: Tensor, linear_weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tokens: Tokens
 ) -> Tensor:
-    if FORMS[tokens.form].is_loss and tokens.indices.shape == input.shape[:-1]:
-        input = torch.where((tokens.indices != tokens.ignore_index)[..., None], input, 0)
-    bias = None if bias is None else bias.to(dtype)
-    return torch.nn.functional.linear(
-        _shared(input, tokens).to(dtype), linear_weight.to(dtype), bias
-    )
+    input = _shared(_kept(input, _counted(tokens, input.ndim - 1)), tokens)
+    return product(input, linear_weight, bias, dtype, tokens)
 
 
 def pulled_back(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusedops import _C
-from fusedops._spec.tokens import EQUAL_SHARDS, Tokens, given_start, ignored_index
+from fusedops._spec.tokens import EQUAL_SHARDS, FORMS, Tokens, given_start, ignored_index
 from fusedops._torch.base.private import process_group
 
 from .collectives import gather_into
@@ -133,7 +133,8 @@ class Vocabulary:
                 f"input requires grad on rank {sums.index(1)} but not on rank {sums.index(0)}: "
                 "expected the same on every rank"
             )
-        _C.check_indices(tokens.indices.cpu(), classes, ignored_index(tokens))
+        name = FORMS[tokens.form].index_name
+        _C.check_indices(tokens.indices.cpu(), classes, ignored_index(tokens), name)
 
 
 def _check_own(start: int, width: int, rank: int) -> None:

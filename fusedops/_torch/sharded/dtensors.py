@@ -13,7 +13,7 @@ from fusedops._C import TOTAL_LOSS
 from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape, reduced_shape, without
 from fusedops._spec.slices import Scores, SliceOperator, result_shape, shape_of
-from fusedops._spec.tokens import FORMS, Results, Tokens, across, arrays_of, with_arrays
+from fusedops._spec.tokens import FORMS, Results, Tokens, across, arrays_of, details_of, with_arrays
 from fusedops._torch.base import tensors
 from fusedops._torch.base.composed import working_dtype
 from fusedops._torch.logits import checks, composed
@@ -100,6 +100,7 @@ def _on_tokens(
     request: logits.Request | linear.Request,
     check_targets: bool,
     run: Callable[[Tokens, torch.dtype], Any],
+    own_mask: Tensor | None = None,
 ) -> Results:
     """The call's dims are the tokens', and then the classes."""
     tokens, dtype = request.tokens, request.dtype
@@ -112,22 +113,26 @@ def _on_tokens(
         split.local(tokens.indices, dims),
         split.local(tokens.weight, []),
         split.local(tokens.scale, dims, is_summed=True),
+        split.local(tokens.token_weight, dims, is_summed=True),
+        own_mask,
     )
     if split.reducing_group is not None:
         local = across(local, split.reducing_group, split.uneven_start(classes), False, None)
     if form.is_reduced and split.other_groups:
-        total = run(local._replace(form=TOTAL_LOSS), working_dtype(dtype)).picked
-        sums = torch.stack([total, composed.divisor_of(local, total.dtype)])
+        results = run(local._replace(form=TOTAL_LOSS), working_dtype(dtype))
+        sums = torch.stack([results.picked, composed.divisor_of(local, results.picked.dtype)])
         for group in split.other_groups:
             sums = summed(sums, group)
         total, divisor = sums.unbind()
         loss = composed.mean_of(total, divisor.detach()) if form.is_mean else total
-        results = Results(loss.to(dtype))
+        results = results._replace(picked=loss.to(dtype))
     else:
         results = run(local, dtype)
     shapes = token_shapes.result_shapes(tokens.indices.shape, shape, form)
     pairs = zip(results, shapes, strict=False)
-    return Results(*[split.whole(each, dims if len(own) else [], own) for each, own in pairs])
+    usual = [split.whole(each, dims if len(own) else [], own) for each, own in pairs]
+    details = details_of(results, tokens).items()
+    return Results(*usual, **{field: split.whole(each, dims, shape) for field, each in details})
 
 
 def from_logits(request: logits.Request, check_targets: bool) -> Results:
@@ -135,12 +140,15 @@ def from_logits(request: logits.Request, check_targets: bool) -> Results:
     shape = without(whole.shape, dim)
     dims = [*range(dim), len(shape), *range(dim, len(shape))]
     split = Split([whole, *arrays_of(request.tokens)], [(whole, dims)], [len(shape)])
-    own = split.local(whole, dims)
+    own, mask = split.local(whole, dims), request.tokens.mask
+    along = [None if d is None else dims[d] for d in _broadcast_dims(mask, tuple(whole.shape))]
 
     def run(tokens: Tokens, dtype: torch.dtype) -> Any:
         return logits.run(logits.Request(own, dim, tokens, dtype))
 
-    return _on_tokens(split, shape, whole.shape[dim], request, check_targets, run)
+    return _on_tokens(
+        split, shape, whole.shape[dim], request, check_targets, run, split.local(mask, along)
+    )
 
 
 def from_head(request: linear.Request, check_targets: bool) -> Results:

@@ -11,7 +11,8 @@ typedef struct {
 
 static bool is_plain_loss(const walk* w, const fo_rules* r) {
   return w->across && r->is_loss && !r->smooths && r->z_loss == 0 && r->softcap == 0 &&
-         !r->has[FO_TOKEN_SCALE] && !r->extras.scale_gradient && r->width == r->classes &&
+         !r->has[FO_TOKEN_SCALE] && !r->has[FO_TOKEN_WEIGHT] && !r->has[FO_CLASS_MASK] &&
+         !r->extras.describes && !r->extras.scale_gradient && r->width == r->classes &&
          !r->stops_halfway && !r->finishes && (!r->differentiates || r->has[FO_GRADIENT]);
 }
 

@@ -29,6 +29,8 @@ INLINE void fo_write(char* to, int dtype, real value) {
   }
 }
 
+INLINE void fo_write_index(char* to, int64_t index) { memcpy(to, &index, sizeof index); }
+
 #include "core/token_steps.h"
 
 #undef FO_RULE
@@ -64,6 +66,9 @@ INLINE void fo_write(char* to, int dtype, real value) {
 #define fo_finite_distance lane_finite_distance
 #define fo_restate lane_restate
 #define fo_merge_states lane_merge_states
+#define fo_token_sums lane_token_sums
+#define fo_restate_sums lane_restate_sums
+#define fo_merge_sums lane_merge_sums
 #define fo_add_target lane_add_target
 #define fo_take_logs lane_take_logs
 #define fo_logprob lane_logprob
@@ -72,7 +77,7 @@ INLINE void fo_write(char* to, int dtype, real value) {
 #define fo_loss lane_loss
 #define fo_open_map lane_open_map
 #define fo_map_loss lane_map_loss
-#define fo_map_logprob lane_map_logprob
+#define fo_map_logprobs lane_map_logprobs
 #define fo_map_lse_and_entropy lane_map_lse_and_entropy
 #define fo_close_map lane_close_map
 #define fo_class_gradient lane_class_gradient
@@ -94,6 +99,9 @@ INLINE void fo_write(char* to, int dtype, real value) {
 #undef fo_finite_distance
 #undef fo_restate
 #undef fo_merge_states
+#undef fo_token_sums
+#undef fo_restate_sums
+#undef fo_merge_sums
 #undef fo_add_target
 #undef fo_take_logs
 #undef fo_logprob
@@ -102,7 +110,7 @@ INLINE void fo_write(char* to, int dtype, real value) {
 #undef fo_loss
 #undef fo_open_map
 #undef fo_map_loss
-#undef fo_map_logprob
+#undef fo_map_logprobs
 #undef fo_map_lse_and_entropy
 #undef fo_close_map
 #undef fo_class_gradient

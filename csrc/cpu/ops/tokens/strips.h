@@ -24,7 +24,13 @@ typedef struct {
   vec logits[STRIP], scores[STRIP];
   vec slopes[STRIP];   // only with a softcap
   vec weights[STRIP];  // only with smoothing
+  vec kept[STRIP];     // only with a mask
 } token_strip;
+
+INLINE void mask_strip(const token_strip* x, vec* values, real fill) {
+  for (int k = 0; k < x->strip.vectors; ++k)
+    values[k] = CHOOSE(x->kept[k] != 0, values[k], SPLAT(fill));
+}
 
 INLINE void load_token_strip(const token_group* g, int64_t index, token_strip* x) {
   const fo_rules* r = g->rules;
@@ -32,6 +38,10 @@ INLINE void load_token_strip(const token_group* g, int64_t index, token_strip* x
   x->strip = find_strip(g->walk, g->start, index, g->count);
   read_strip(g->walk, s, FO_LOGITS, x->logits);
   fill_strip(s, x->logits, -INFINITY);
+  if (r->has[FO_CLASS_MASK]) {
+    read_strip(g->walk, s, FO_CLASS_MASK, x->kept);
+    mask_strip(x, x->logits, -INFINITY);
+  }
   for (int k = 0; k < s->vectors; ++k) {
     const vec logit = x->logits[k];
     if (r->softcap != 0) {
@@ -45,31 +55,39 @@ INLINE void load_token_strip(const token_group* g, int64_t index, token_strip* x
   for (int k = 0; k < s->vectors; ++k) x->weights[k] = SPLAT(1);
   if (r->has[FO_CLASS_WEIGHT]) read_strip(g->walk, s, FO_CLASS_WEIGHT, x->weights);
   fill_strip(s, x->weights, 0);
+  if (r->has[FO_CLASS_MASK]) mask_strip(x, x->weights, 0);
 }
 
-static lane_token_state states_of_strip(const token_group* g, int64_t index) {
+// Hides the targets, and leaves each score's term in `terms`.
+INLINE lane_token_state sum_strip(const token_group* g, int64_t index, token_strip* x, vec* terms) {
   const fo_rules* r = g->rules;
-  token_strip x;
-  load_token_strip(g, index, &x);
   for (int i = 0; i < g->count; ++i) {
     const uint64_t place = g->places[i] - index * g->walk->strip_length;
     if (place >= (uint64_t)g->walk->strip_length) continue;
     const uint64_t k = g->walk->across ? place : place / LANES;
     const uint64_t lane = g->walk->across ? (uint64_t)i : place % LANES;
-    x.scores[k][lane] = -INFINITY;
-    x.weights[k][lane] = 0;
+    x->scores[k][lane] = -INFINITY;
+    x->weights[k][lane] = 0;
   }
-  lane_token_state state = {largest_of(x.scores, x.strip.vectors, SPLAT(-HIGHEST)), {0}, {0}, {0}};
-  for (int k = 0; k < x.strip.vectors; ++k) {
-    const vec distance = x.scores[k] - state.max;
-    const vec term = exponential(distance);
+  lane_token_state state = {
+      largest_of(x->scores, x->strip.vectors, SPLAT(-HIGHEST)), {0}, {0}, {0}};
+  for (int k = 0; k < x->strip.vectors; ++k) {
+    const vec distance = x->scores[k] - state.max;
+    const vec term = terms[k] = exponential(distance);
     state.sum += term;
     if (r->entropy) state.moment = fused(term, lane_finite_distance(distance), state.moment);
     if (!r->smooths) continue;
-    state.moment += CHOOSE(x.weights[k] == 0, SPLAT(0), x.weights[k] * distance);
-    state.mass += x.weights[k];
+    state.moment += CHOOSE(x->weights[k] == 0, SPLAT(0), x->weights[k] * distance);
+    state.mass += x->weights[k];
   }
   return state;
+}
+
+static lane_token_state states_of_strip(const token_group* g, int64_t index) {
+  token_strip x;
+  vec terms[STRIP];
+  load_token_strip(g, index, &x);
+  return sum_strip(g, index, &x, terms);
 }
 
 // By halves, so that the error grows with the log of the length.
@@ -95,6 +113,7 @@ static vec differentiate_strip(const token_group* g, const lane_token_map* map, 
     if (r->extras.scale_gradient) scale_gradient += lane_scale_term(gradient, x.logits[k]);
     x.scores[k] = CHOOSE(counted != 0, gradient * g->scale, SPLAT(0));
   }
+  if (r->has[FO_CLASS_MASK]) mask_strip(&x, x.scores, 0);
   if (r->has[FO_GRADIENT]) write_strip(g->walk, &x.strip, x.scores);
   return scale_gradient;
 }

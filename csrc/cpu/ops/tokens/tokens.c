@@ -1,4 +1,5 @@
 // The passes over logits. The tokens are cut into a few tasks, whose totals are added in order.
+#include "cpu/ops/tokens/details.h"
 #include "cpu/ops/tokens/plain_losses.h"
 #include "cpu/vector/threads.h"
 
@@ -38,10 +39,12 @@ INLINE void open_tokens(token_group* g) {
 }
 
 // Token i's state ends in lane i.
-static lane_token_state sum_group(const token_group* g) {
-  if (g->walk->across) return states_of(g, 0, g->walk->strips);
+static lane_token_state sum_group(const token_group* g, fo_token_details* details) {
+  const bool has_work = g->walk->across || (g->count > 0 && g->tokens[0].counted);
+  const int64_t strips = has_work ? g->walk->strips : 0;
   lane_token_state lanes =
-      states_of(g, 0, g->count > 0 && g->tokens[0].counted ? g->walk->strips : 0);
+      g->rules->extras.describes ? describe_group(g, strips, details) : states_of(g, 0, strips);
+  if (g->walk->across) return lanes;
   lanes = lane_restate(lanes, SPLAT(largest_lane(lanes.max)), g->rules->entropy);
   return (lane_token_state){lanes.max, SPLAT(sum_of_lanes(lanes.sum)),
                             SPLAT(sum_of_lanes(lanes.moment)), SPLAT(sum_of_lanes(lanes.mass))};
@@ -51,10 +54,13 @@ static void differentiate_group(const token_group* g, const fo_token_stats* stat
   const fo_rules* r = g->rules;
   fo_token_map maps[LANES];
   real logits[LANES];  // of the targets, which a gradient in place writes over
+  bool repeats[LANES];
   lane_token_map lanes;
   vec counted = SPLAT(g->tokens->counted);
   for (int i = 0; i < g->count; ++i) {
-    maps[i] = fo_make_map(r, g->at[i], g->tokens[i], stats[i]);
+    const fo_later_picks later = fo_sum_later_picks(r, g->at[i], g->tokens[i], 0, 1);
+    repeats[i] = later.repeats != 0;
+    maps[i] = fo_make_map_with(r, g->at[i], g->tokens[i], stats[i], later);
     logits[i] = g->places[i] < 0 ? 0 : fo_logit_at(r, g->at[i], g->places[i]);
     if (i == 0) {
       lanes.max = SPLAT(maps->max);
@@ -78,9 +84,11 @@ static void differentiate_group(const token_group* g, const fo_token_stats* stat
   for (int i = 0; i < g->count; ++i) {
     const fo_token token = g->tokens[i];
     real gradient = g->walk->across ? of_scale.sum[i] : sum_of_lanes(of_scale.sum);
-    if (r->extras.picks > 1) {
-      gradient += fo_write_picked_gradients(r, g->at[i], token, &maps[i], 0, 1);
-    } else if (g->places[i] >= 0) {
+    if (!token.counted) {
+      gradient = 0;
+    } else if (r->extras.picks > 1) {
+      gradient += fo_write_picked_gradients(r, g->at[i], token, &maps[i], repeats[i], 0, 1);
+    } else if (g->places[i] >= 0 && !fo_is_masked(r, g->at[i], g->places[i])) {
       gradient +=
           fo_write_picked_gradient(r, g->at[i], token, &maps[i], token.target, logits[i], 0);
     }
@@ -88,16 +96,31 @@ static void differentiate_group(const token_group* g, const fo_token_stats* stat
   }
 }
 
-static void run_group(const fo_token_pass* pass, const token_group* g, double* totals) {
+// Of a counted token, whose sums over the logits have left its target out.
+static real score_target(const token_group* g, int i, fo_token_state* others,
+                         fo_token_details* details) {
+  const fo_rules* r = g->rules;
+  if (g->places[i] < 0) return NAN;
+  if (fo_is_masked(r, g->at[i], g->places[i]))
+    return fo_masked_target_score(r, g->tokens[i], others);
+  const real score =
+      fo_target_score(r, g->tokens[i], fo_logit_at(r, g->at[i], g->places[i]), others);
+  if (r->extras.describes) details->sums = fo_add_target_term(r, details->sums, score);
+  return score;
+}
+
+static void run_group(const fo_token_pass* pass, token_group* g, double* totals) {
   const fo_rules* r = g->rules;
   fo_token_stats stats[LANES];
   lane_token_state lanes = {.max = {0}};
-  if (pass->sums) lanes = sum_group(g);
+  fo_token_details details[LANES];
+  if (pass->sums) lanes = sum_group(g, details);
   leave_vectors();  // the rules call the C library
   for (int i = 0; i < g->count; ++i) {
-    const fo_token token = g->tokens[i];
+    fo_token token = g->tokens[i];
     char* const* at = g->at[i];
     if (!pass->sums && !pass->merges) {
+      fo_recall_classes(r, at, &g->tokens[i]);
       stats[i] = fo_read_stats(r, at);
       continue;
     }
@@ -107,9 +130,10 @@ static void run_group(const fo_token_pass* pass, const token_group* g, double* t
       others = fo_merge_partials(r, at, token, &score);
     } else if (token.counted) {
       others = (fo_token_state){lanes.max[i], lanes.sum[i], lanes.moment[i], lanes.mass[i]};
-      if (g->places[i] >= 0)
-        score = fo_target_score(r, token, fo_logit_at(r, at, g->places[i]), &others);
+      score = score_target(g, i, &others, &details[i]);
     }
+    if (r->extras.describes && r->finishes) details[i] = fo_merge_partial_details(r, at, token);
+    if (r->extras.describes) fo_deliver_details(r, at, &token, details[i]);
     if (pass->makes_results) {
       const fo_token_total total = fo_write_results(r, at, token, others, score, 0, 1);
       totals[0] += total.loss;

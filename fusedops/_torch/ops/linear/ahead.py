@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.linear import Gradients
-from fusedops._spec.tokens import FORMS, Results, Tokens
+from fusedops._spec.tokens import FORMS, Results, Tokens, arrays_of, ignored_index
 from fusedops._torch.base import private
 from fusedops._torch.base.hooks import workspace
 from fusedops._torch.logits import passes
@@ -73,7 +73,7 @@ def _are_direct(*tensors: Tensor | None) -> bool:
 
 
 def _weighted(formed: Tensor, upstream: Tensor, tokens: Tokens) -> Tensor:
-    if FORMS[tokens.form].is_loss:
+    if ignored_index(tokens) is not None:
         upstream = upstream.masked_fill(tokens.indices == tokens.ignore_index, 0)
     return formed.mul_(upstream.reshape(*formed.shape[:-1], 1))
 
@@ -82,7 +82,7 @@ def try_results(head: Head, tokens: Tokens, dtype: torch.dtype) -> Results | Non
     """For a call that needs a gradient. None unless it is such a call."""
     if FORMS[tokens.form].is_reduced or head.dtype != torch.bfloat16 or tokens.group is not None:
         return None
-    operands = head.input, head.weight, head.bias, tokens.indices, tokens.weight, tokens.scale
+    operands = head.input, head.weight, head.bias, *arrays_of(tokens)
     # Checkpointing would do the early work twice, and offloading would move a whole workspace.
     if not _are_direct(*operands) or private.has_saved_tensor_hooks():
         return None

@@ -8,15 +8,15 @@ from torch import Tensor
 from fusedops import _C
 from fusedops._spec.arguments import check_shape
 from fusedops._spec.linear import check_head
-from fusedops._spec.tokens import FORMS, Results, Tokens, check_range
+from fusedops._spec.tokens import FORMS, Tokens, arrays_of, check_range
 from fusedops._torch.base import private, tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
 from fusedops._torch.logits import checks, composed
 from fusedops._torch.logits.passes import stats_dtype
 
-from . import ahead, flops
+from . import ahead, flops, loop
 from .loop import Head
-from .operators import Forward, Wanted, forward
+from .operators import Forward, Wanted, forward_for
 
 
 class Linear(NamedTuple):
@@ -51,8 +51,10 @@ def _product_dtype(operands: dict[str, Tensor]) -> torch.dtype:
     return dtype_of(input)
 
 
-def _counted_rows(tokens: Tokens, is_metered: bool) -> Tensor | None:
-    """None where the count can't be waited for: the result is the same with every row."""
+def _counted_rows(
+    head: Head, tokens: Tokens, dtype: torch.dtype, is_metered: bool
+) -> Tensor | None:
+    """None where the count can't or needn't be waited for: every row gives the same result."""
     target: Tensor = tokens.indices
     if private.are_transforms_active():
         return None
@@ -62,6 +64,10 @@ def _counted_rows(tokens: Tokens, is_metered: bool) -> Tensor | None:
         if not (is_plain or _C.is_direct(target)):
             return None
         if target.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        operands = head.input, head.weight, head.bias, *arrays_of(tokens)
+        is_direct = _C.is_direct(*[each for each in operands if each is not None])
+        if is_direct and loop.is_fused(head, tokens, dtype):
             return None
     return (target != tokens.ignore_index).flatten().nonzero()[:, 0]
 
@@ -81,22 +87,31 @@ def has_extra_dims(linear: Linear, tokens: Tokens) -> bool:
     return FORMS[tokens.form].is_loss and linear.weight.ndim > 2 and linear.input.ndim > 0
 
 
-def logits_with_extra_dims(linear: Linear) -> Tensor:
-    input, weight, bias, _ = linear
+def with_rounding(
+    linear: Linear, tokens: Tokens, dtype: Any, out: Any
+) -> tuple[Tokens, torch.dtype]:
+    """Also the results' dtype. A caller who asks for a wide one gets unrounded logits."""
+    is_chosen = dtype is not None or out is not None
+    dtype = checks.result_dtype(linear.product_dtype, linear.input, FORMS[tokens.form], dtype, out)
+    return tokens._replace(unrounded=True) if is_chosen and dtype.itemsize > 2 else tokens, dtype
+
+
+def logits_with_extra_dims(linear: Linear, tokens: Tokens) -> Tensor:
+    input, weight, bias, product_dtype = linear
     check_shape("input", input.shape, (len(input), weight.shape[-1]))
     if bias is not None:
         check_shape("linear_bias", bias.shape, tuple(weight.shape[:-1]))
         bias = bias.flatten()
-    logits = torch.nn.functional.linear(input, weight.flatten(0, -2), bias)
+    logits = composed.product(input, weight.flatten(0, -2), bias, product_dtype, tokens)
     return logits.view(len(input), *weight.shape[:-1])
 
 
 def checked(
     linear: Linear, limit: int, tokens: Tokens, dtype: Any, skip_ignored: bool, out: Any
 ) -> Request:
-    input, weight, bias, product_dtype = linear
+    input, weight, bias, _ = linear
     check_head(input.shape, weight.shape, None if bias is None else bias.shape)
-    dtype = checks.result_dtype(product_dtype, input, FORMS[tokens.form], dtype, out)
+    tokens, dtype = with_rounding(linear, tokens, dtype, out)
     logits = (*input.shape[:-1], weight.shape[0])
     tokens = checks.checked(tokens, input, logits, len(logits) - 1, dtype)
     check_range(tokens, torch.float64 in (stats_dtype(dtype, input), tokens.indices.dtype))
@@ -106,30 +121,31 @@ def checked(
 def run(request: Request, check_targets: bool = False) -> Any:
     (input, weight, bias, product_dtype), tokens, dtype, limit, skip_ignored = request
     if checks.holds_probabilities(tokens):
-        logits = torch.nn.functional.linear(input, weight, bias)
-        return Results(composed.soft_loss(logits, -1, tokens, dtype))
+        logits = composed.product(input, weight, bias, product_dtype, tokens)
+        return composed.soft_loss(logits, -1, tokens, dtype)
     if check_targets:
         tokens = checks.in_range(tokens, weight.shape[0])
     floats = [input, weight] if bias is None else [input, weight, bias]
     has_kernel = dtype in KERNEL_DTYPES and tensors.has_kernel(floats)
-    operator = forward if has_kernel else forward.composed
     is_metered = flops.join_counters()
-    rows = _counted_rows(tokens, is_metered) if skip_ignored else None
-    needs = [each is not None and tensors.needs_gradient([each]) for each in (input, weight, bias)]
-    keep_stats = any(needs) or (tokens.scale is not None and tensors.needs_gradient([tokens.scale]))
+    head = Head(input, weight, bias, None, product_dtype, limit)
+    if skip_ignored and has_kernel:
+        head = head._replace(rows=_counted_rows(head, tokens, dtype, is_metered))
+    *needs, of_scale, of_token_weight = [
+        each is not None and tensors.needs_gradient([each])
+        for each in (input, weight, bias, tokens.scale, tokens.token_weight)
+    ]
+    keep_stats = any(needs) or of_scale or of_token_weight
 
     def results(tokens: Tokens, dtype: torch.dtype) -> Any:
-        # An exported program may never run backward, and fp16's gain comes from the scale's number.
-        forms = (
-            FORMS[tokens.form].is_reduced and not private.is_exporting() and tokens.scale is None
-        )
+        if has_kernel and any(needs) and not (of_scale or of_token_weight):
+            early = ahead.try_results(head, tokens, dtype)
+            if early is not None:
+                return early
+        # An exported program may never run backward.
+        forms = FORMS[tokens.form].is_reduced and not private.is_exporting()
         wanted = Wanted(*needs) if forms else Wanted()
-        head = Head(input, weight, bias, rows, product_dtype, limit)
-        early = ahead.try_results(head, tokens, dtype) if has_kernel and any(needs) else None
-        return (
-            early
-            if early is not None
-            else operator(Forward(head, tokens, dtype, keep_stats, wanted))
-        )
+        call = Forward(head, tokens, dtype, keep_stats, wanted, forms and of_scale)
+        return forward_for(call)(call) if has_kernel else forward_for(call).composed(call)
 
-    return checks.results_of(results, tokens, dtype)
+    return checks.results_of(results, tokens, dtype, input)

@@ -8,9 +8,10 @@ from torch import Tensor
 from fusedops import _C
 from fusedops._spec import linear
 from fusedops._spec.linear import Gradients, Loop, Matrix, Ranks
-from fusedops._spec.tokens import FORMS, Tokens
+from fusedops._spec.tokens import FORMS, Tokens, keeps_fp32_logits
 from fusedops._torch.base.hooks import KERNEL_DTYPES, workspace
 from fusedops._torch.base.private import process_group
+from fusedops._torch.logits import passes
 from fusedops._torch.parallel.collectives import sum_in_place
 from fusedops._torch.parallel.vocabulary import Vocabulary
 
@@ -47,19 +48,38 @@ def _ranks(group: str, vocabulary: Vocabulary, block_ends: Tensor | None) -> Ran
     return Ranks(size, gather, add_up, linear.BLOCK_TOKENS, block_ends)
 
 
-def _loop_of(head: Head, **fields: Any) -> Loop:
+def _loop_of(head: Head, tokens: Tokens, **fields: Any) -> Loop:
     _, weight, bias, rows, dtype, limit = head
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Loop(weight, bias, rows, _DTYPE_NAMES[dtype], limit, multiply, tf32=tf32, **fields)
+    return Loop(
+        weight,
+        bias,
+        rows,
+        _DTYPE_NAMES[dtype],
+        limit,
+        multiply,
+        tf32=tf32,
+        unrounded=keeps_fp32_logits(tokens),
+        **fields,
+    )
 
 
 def bytes_to_keep(head: Head, tokens: Tokens, results: Any) -> int:
     """For backward, by a forward on one rank. 0 unless it is on the fused head."""
     vocabulary = Vocabulary(tokens, head.weight.shape[0])
     *_, kept = _C.linear_workspace(
-        None, None, head.input, tokens, vocabulary, results, _loop_of(head)
+        None, None, head.input, tokens, vocabulary, results, _loop_of(head, tokens)
     )
     return kept
+
+
+def is_fused(head: Head, tokens: Tokens, dtype: torch.dtype) -> bool:
+    """Whether the fused head would take a forward, on tensors that C may view."""
+    vocabulary = Vocabulary(tokens, head.weight.shape[0])
+    ranks = None if tokens.group is None else _ranks(tokens.group, vocabulary, None)
+    results = passes.allocate_results(head.input, head.input.shape[:-1], tokens, dtype, False)
+    loop = _loop_of(head, tokens, ranks=ranks)
+    return _C.linear_workspace(None, None, head.input, tokens, vocabulary, results, loop)[2] > 0
 
 
 def run(
@@ -73,11 +93,15 @@ def run(
     """Backward has the upstream gradients as `results`."""
     input, weight, _, rows, _, limit = head
     vocabulary, ranks = Vocabulary(tokens, weight.shape[0]), None
+    if is_backward:
+        tokens, results = passes.with_sorted_picks(tokens, results, vocabulary, len(weight))
     if tokens.group is not None:
         has_blocks = rows is not None and not is_backward and FORMS[tokens.form].is_reduced
         ends = _block_ends(rows, tokens.indices.numel()) if has_blocks else None  # type: ignore[arg-type]
         ranks = _ranks(tokens.group, vocabulary, ends)
-    loop = _loop_of(head, is_backward=is_backward, gradients=gradients, ranks=ranks, kept=kept)
+    loop = _loop_of(
+        head, tokens, is_backward=is_backward, gradients=gradients, ranks=ranks, kept=kept
+    )
     size, least, _ = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
     exchanges = ranks is not None and not is_backward
     if exchanges and limit < least:
@@ -96,15 +120,18 @@ def rescaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def makes_logits_twice(head: Head, taken: int, of_input: bool) -> bool:
+def makes_logits_twice(head: Head, tokens: Tokens, taken: int, of_input: bool) -> bool:
     """Across ranks, for a mean or a sum that forms gradients."""
     classes, hidden = head.weight.shape
+    widens = head.dtype.itemsize == 2 and keeps_fp32_logits(tokens)
     plan = _C.plan_chunks(
         taken,
         classes,
         hidden,
         head.dtype.itemsize,
         head.workspace_bytes,
+        keeps_logits=widens,
+        widens_logits=widens,
         stages_input_gradient=of_input and head.rows is not None,
         block_tokens=linear.BLOCK_TOKENS,
     )

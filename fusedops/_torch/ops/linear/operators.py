@@ -25,7 +25,7 @@ _HEAD_SCHEMA = (
     "SymInt workspace_bytes"
 )
 _WANTED_SCHEMA = "bool of_input, bool of_weight, bool of_bias"
-_OPERANDS = ("input", "linear_weight", "bias")  # as the schema names them
+_OPERANDS = ("input", "linear_weight", "bias", "scale")  # as the schema names them
 
 
 class Wanted(NamedTuple):
@@ -40,10 +40,11 @@ class Forward(NamedTuple):
     dtype: torch.dtype
     keep_stats: bool
     wanted: Wanted  # formed at once
+    forms_scale: bool = False  # and so is the scale's gradient
 
 
 class Outputs(NamedTuple):
-    """The fields of Results, and then the gradients that were formed."""
+    """The fields of Results, and the gradients that were formed."""
 
     picked: Any
     lse: Any
@@ -54,9 +55,16 @@ class Outputs(NamedTuple):
     of_weight: Any = None
     of_bias: Any = None
     unit: Any = None
+    of_scale: Any = None
+    argmax: Any = None
+    mean_logit: Any = None
+    log_sum_sq_probs: Any = None
+    entropy_detail: Any = None
 
     def formed(self) -> linear.Gradients:
-        return linear.Gradients(self.of_input, self.of_weight, self.of_bias, None, self.unit)
+        return linear.Gradients(
+            self.of_input, self.of_weight, self.of_bias, self.of_scale, self.unit
+        )
 
 
 class Backward(NamedTuple):
@@ -86,15 +94,21 @@ def _formed_like(operand: Tensor | None, wanted: bool, products: torch.dtype) ->
     return operand.new_empty(operand.shape, dtype=products if fits else torch.float32)
 
 
+def _outputs(results: Results, *formed: Any) -> Outputs:
+    picked, lse, entropy, stats, divisor, *details = results
+    return Outputs(picked, lse, entropy, stats, divisor, *formed, *details)
+
+
 def _allocate(call: Forward) -> Outputs:
-    head, tokens, dtype, keep_stats, wanted = call
-    input = head.input
-    return Outputs(
-        *passes.allocate_results(input, input.shape[:-1], tokens, dtype, keep_stats),
-        of_input=_formed_like(input, wanted.of_input, head.dtype),
-        of_weight=_formed_like(head.weight, wanted.of_weight, head.dtype),
-        of_bias=_formed_like(head.bias, wanted.of_bias, head.dtype),
-        unit=input.new_empty((), dtype=passes.stats_dtype(dtype, input)) if any(wanted) else None,
+    head, tokens, dtype, keep_stats, wanted, forms_scale = call
+    input, working = head.input, passes.stats_dtype(dtype, head.input)
+    return _outputs(
+        passes.allocate_results(input, input.shape[:-1], tokens, dtype, keep_stats),
+        _formed_like(input, wanted.of_input, head.dtype),
+        _formed_like(head.weight, wanted.of_weight, head.dtype),
+        _formed_like(head.bias, wanted.of_bias, head.dtype),
+        input.new_empty((), dtype=working) if any(wanted) or forms_scale else None,
+        input.new_empty(input.shape[:-1], dtype=working) if forms_scale else None,
     )
 
 
@@ -105,12 +119,13 @@ def _launch(call: Forward, outputs: Outputs) -> None:
 def _composed(call: Forward) -> Outputs:
     head, tokens = call.head, call.tokens
     logits = composed.logits_of(head.input, head.weight, head.bias, head.dtype, tokens)
-    return Outputs(*passes.composed_results(logits, -1, tokens, call.dtype))
+    return _outputs(passes.composed_results(logits, -1, tokens, call.dtype), *[None] * 5)
 
 
 def _save(ctx: Any, call: Forward, outputs: Outputs) -> None:
     input, weight, bias, rows, ctx.product_dtype, ctx.workspace_bytes = call.head
-    ctx.dtypes = input.dtype, weight.dtype, None if bias is None else bias.dtype
+    operands = input, weight, bias, call.tokens.scale
+    ctx.dtypes = [None if each is None else each.dtype for each in operands]
     formed = outputs.formed()
     # Not among the saved tensors, which would keep them after they are handed over.
     ctx.formed = None if formed.unit is None else formed
@@ -121,7 +136,9 @@ def _hand_over(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients | None:
     formed = ctx.formed
     if formed is None or torch.is_grad_enabled():
         return None
-    named = zip(_OPERANDS, (formed.input, formed.weight, formed.bias), ctx.dtypes, strict=True)
+    named = zip(
+        _OPERANDS, (formed.input, formed.weight, formed.bias, formed.scale), ctx.dtypes, strict=True
+    )
     wanted = [(name, each, dtype) for name, each, dtype in named if needs[name]]
     if any([each is None for _, each, _ in wanted]):
         return None
@@ -137,15 +154,21 @@ def _hand_over(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients | None:
 def _backward(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients:
     if not passes.has_gradient(upstream):
         return {}
-    handed = _hand_over(ctx, needs, upstream.picked)
-    if handed is not None:
-        return handed
+    is_wanted = [needs[name] for name in _OPERANDS]
+    gradients = _hand_over(ctx, needs, upstream.picked) if any(is_wanted) else {}
+    if gradients is not None and not needs["token_weight"]:
+        return gradients
     flops.join_counters()
     (input, weight, bias, rows), tokens, pulled = passes.saved_call(ctx, upstream)
     head = Head(input, weight, bias, rows, ctx.product_dtype, ctx.workspace_bytes)
-    wanted = Wanted(*[needs[name] for name in _OPERANDS])
-    found = gradient(Backward(head, tokens, pulled, wanted, needs["scale"]))
-    return dict(zip((*_OPERANDS, "scale"), found, strict=True))
+    if gradients is None:
+        found = gradient(Backward(head, tokens, pulled, Wanted(*is_wanted[:3]), needs["scale"]))
+        gradients = dict(zip(_OPERANDS, found, strict=True))
+    if needs["token_weight"]:
+        gradients["token_weight"] = passes.token_weight_gradient(
+            tokens, pulled, lambda own, dtype: forward(Forward(head, own, dtype, True, Wanted()))
+        )
+    return gradients
 
 
 def _allocate_gradient(call: Backward) -> HeadGradients:
@@ -171,7 +194,7 @@ def _composed_gradient(call: Backward) -> HeadGradients:
     head, tokens, upstream = call.head, call.tokens, call.upstream.gradients()
 
     def results(input: Tensor, weight: Tensor, bias: Tensor | None, scale: Any) -> Results:
-        own = tokens._replace(scale=scale)
+        own = tokens._replace(scale=scale, details=0)
         logits = composed.logits_of(input, weight, bias, head.dtype, own)
         return composed.results(logits, -1, own, passes.upstream_dtype(upstream))
 
@@ -193,27 +216,39 @@ def _flops(call: Forward) -> int:
     head, wanted = call.head, call.wanted
     once = _flops_of(head, wanted, 1)
     # A compiler also asks, with sizes that are symbols.
-    if call.tokens.group is None or not any(wanted) or type(once) is not int:
+    if call.tokens.group is None or not (any(wanted) or call.forms_scale) or type(once) is not int:
         return once
-    return _flops_of(head, wanted, 1 + loop.makes_logits_twice(head, _taken(head), wanted.of_input))
+    twice = loop.makes_logits_twice(head, call.tokens, _taken(head), wanted.of_input)
+    return _flops_of(head, wanted, 1 + twice)
 
 
 def _flops_of_gradient(call: Backward) -> int:
     return _flops_of(call.head, call.wanted, 1 + (call.upstream.stats is None))
 
 
-forward = Operator(
-    f"linear_tokens({_HEAD_SCHEMA}, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
-    f" {_WANTED_SCHEMA}, {passes.LAST_SCHEMA})"
-    f" -> ({passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?)",
-    takes=Forward,
-    returns=Outputs,
-    allocate=_allocate,
-    launch=_launch,
-    composed=_composed,
-    save=_save,
-    backward=_backward,
-)
+def _forward(name: str, results: str) -> Operator:
+    operator = Operator(
+        f"{name}({_HEAD_SCHEMA}, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
+        f" {_WANTED_SCHEMA}, {passes.LAST_SCHEMA}, bool forms_scale=False) -> ({results})",
+        takes=Forward,
+        returns=Outputs,
+        allocate=_allocate,
+        launch=_launch,
+        composed=_composed,
+        save=_save,
+        backward=_backward,
+    )
+    flops.register(operator, _flops)
+    return operator
+
+
+def forward_for(call: Forward) -> Operator:
+    return _in_full if call.tokens.details or call.forms_scale else forward
+
+
+_OUTPUTS_SCHEMA = f"{passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?"
+forward = _forward("linear_tokens", _OUTPUTS_SCHEMA)
+_in_full = _forward("linear_tokens_in_full", f"{_OUTPUTS_SCHEMA}, Tensor?, {passes.DETAILS_SCHEMA}")
 gradient = Operator(
     f"linear_tokens_backward({_HEAD_SCHEMA}, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
     f" {_WANTED_SCHEMA}, bool of_scale, {passes.LAST_SCHEMA})"
@@ -224,5 +259,4 @@ gradient = Operator(
     launch=_launch_gradient,
     composed=_composed_gradient,
 )
-flops.register(forward, _flops)
 flops.register(gradient, _flops_of_gradient)

@@ -37,9 +37,13 @@ def multiply(
     left: Matrix, right: Matrix, bias: Matrix | None, into: Matrix, accumulates: bool, spare: int
 ) -> None:
     a, b, result = as_tensor(left), as_tensor(right), as_tensor(into)
-    if bias is not None:
+    if result.dtype != a.dtype:
+        if bias is not None:
+            result.copy_(as_tensor(bias))
+        elif not accumulates:
+            result.zero_()
+        _add_widened_product(a, b, result, spare)
+    elif bias is not None:
         torch.addmm(as_tensor(bias)[0], a, b, out=result)
-    elif result.dtype == a.dtype:
-        result.addmm_(a, b, beta=int(accumulates))
     else:
-        _add_widened_product(a, b, result if accumulates else result.zero_(), spare)
+        result.addmm_(a, b, beta=int(accumulates))

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fusedops._spec.token_shapes import class_dim
-from fusedops._spec.tokens import FORMS, Results, Tokens
+from fusedops._spec.tokens import FORMS, Tokens
 from fusedops._torch.base import tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
 from fusedops._torch.logits import checks, composed
 
-from .operators import Forward, forward
+from .operators import Forward, forward_for
 
 
 class Request(NamedTuple):
@@ -33,15 +33,15 @@ def checked(logits: Tensor, tokens: Tokens, dtype: Any, out: Any) -> Request:
 def run(request: Request, check_targets: bool = False) -> Any:
     logits, dim, tokens, dtype = request
     if checks.holds_probabilities(tokens):
-        return Results(composed.soft_loss(logits, dim, tokens, dtype))
+        return composed.soft_loss(logits, dim, tokens, dtype)
     if check_targets:
         tokens = checks.in_range(tokens, logits.shape[dim])
     has_kernel = dtype in KERNEL_DTYPES and tensors.has_kernel([logits])
-    operator = forward if has_kernel else forward.composed
-    floats = [logits] if tokens.scale is None else [logits, tokens.scale]
+    operator = forward_for(tokens) if has_kernel else forward_for(tokens).composed
+    floats = [each for each in (logits, tokens.scale, tokens.token_weight) if each is not None]
     keep_stats = tensors.needs_gradient(floats)
 
     def results(tokens: Tokens, dtype: torch.dtype) -> Any:
         return operator(Forward(logits, dim, tokens, dtype, keep_stats))
 
-    return checks.results_of(results, tokens, dtype)
+    return checks.results_of(results, tokens, dtype, logits)

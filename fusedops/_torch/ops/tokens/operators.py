@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.arguments import without
-from fusedops._spec.tokens import FORMS, Results, Tokens
+from fusedops._spec.tokens import FORMS, Results, Tokens, partial_fields
 from fusedops._torch.base.batching import batch_first
 from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Gradients, Needs, Operator
@@ -51,7 +51,7 @@ def _launch(call: Forward, results: Results) -> None:
         _C.tokens_forward(workspace, None, logits, dim, tokens, vocabulary, results)
         return
     shape = without(logits.shape, dim)
-    fields = _C.PARTIAL_FIELDS + math.prod(tokens.indices.shape[len(shape) :])
+    fields = partial_fields(tokens, math.prod(tokens.indices.shape[len(shape) :]))
     partial = logits.new_empty((fields, *shape), dtype=passes.stats_dtype(dtype, logits))
     _C.tokens_partial(workspace, None, logits, dim, tokens, vocabulary, Results(stats=partial))
     passes.finish(partial, tokens, vocabulary, results)
@@ -74,10 +74,10 @@ def _dims_of(results: Any) -> Any:
 
 
 def _batched(size: int, batch_dims: Forward, call: Forward) -> Any:
-    more = _as_more_tokens(size, batch_dims, call)
+    more, operator = _as_more_tokens(size, batch_dims, call), forward_for(call.tokens)
     if more is None:
-        return forward.one_by_one(size, batch_dims, call)
-    results = forward(more)
+        return operator.one_by_one(size, batch_dims, call)
+    results = operator(more)
     return results, _dims_of(results)._replace(stats=None if results.stats is None else 1)
 
 
@@ -90,8 +90,15 @@ def _backward(ctx: Any, needs: Needs, upstream: Results) -> Gradients:
     if not passes.has_gradient(upstream):
         return {}
     (logits,), tokens, pulled = passes.saved_call(ctx, upstream)
-    found = gradient(Backward(logits, ctx.dim, tokens, pulled, needs["logits"], needs["scale"]))
-    return {"logits": found.logits, "scale": found.scale}
+    gradients: Gradients = {}
+    if needs["logits"] or needs["scale"]:
+        found = gradient(Backward(logits, ctx.dim, tokens, pulled, needs["logits"], needs["scale"]))
+        gradients = {"logits": found.logits, "scale": found.scale}
+    if needs["token_weight"]:
+        gradients["token_weight"] = passes.token_weight_gradient(
+            tokens, pulled, lambda own, dtype: forward(Forward(logits, ctx.dim, own, dtype, True))
+        )
+    return gradients
 
 
 def _allocate_gradient(call: Backward) -> LogitsGradients:
@@ -114,6 +121,7 @@ def _launch_gradient(call: Backward, found: LogitsGradients) -> None:
         upstream = upstream._replace(stats=upstream.stats.contiguous())
         sums = upstream.stats.new_empty(found.scale.shape)
     vocabulary = Vocabulary(tokens, logits.shape[dim])
+    tokens, upstream = passes.with_sorted_picks(tokens, upstream, vocabulary, logits.shape[dim])
     _C.tokens_backward(
         workspace, None, logits, dim, tokens, vocabulary, upstream, found.logits, sums
     )
@@ -127,7 +135,7 @@ def _composed_gradient(call: Backward) -> LogitsGradients:
     dtype = passes.upstream_dtype(upstream)
 
     def results(logits: Tensor, scale: Tensor | None) -> Results:
-        return composed.results(logits, call.dim, tokens._replace(scale=scale), dtype)
+        return composed.results(logits, call.dim, tokens._replace(scale=scale, details=0), dtype)
 
     operands, wanted = (call.logits, tokens.scale), (call.of_logits, call.of_scale)
     return LogitsGradients(*composed.pulled_back(results, operands, wanted, upstream))
@@ -144,18 +152,27 @@ def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
     return found, _dims_of(found)
 
 
-forward = Operator(
-    f"tokens(Tensor logits, int dim, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
-    f" {passes.LAST_SCHEMA}) -> ({passes.RESULTS_SCHEMA})",
-    takes=Forward,
-    returns=Results,
-    allocate=_allocate,
-    launch=_launch,
-    composed=_composed,
-    batched=_batched,
-    save=_save,
-    backward=_backward,
-)
+def _forward(name: str, results: str) -> Operator:
+    return Operator(
+        f"{name}(Tensor logits, int dim, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
+        f" {passes.LAST_SCHEMA}) -> ({results})",
+        takes=Forward,
+        returns=Results,
+        allocate=_allocate,
+        launch=_launch,
+        composed=_composed,
+        batched=_batched,
+        save=_save,
+        backward=_backward,
+    )
+
+
+def forward_for(tokens: Tokens) -> Operator:
+    return _with_details if tokens.details else forward
+
+
+forward = _forward("tokens", passes.RESULTS_SCHEMA)
+_with_details = _forward("tokens_in_full", f"{passes.RESULTS_SCHEMA}, {passes.DETAILS_SCHEMA}")
 gradient = Operator(
     f"tokens_backward(Tensor logits, int dim, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
     f" bool of_logits, bool of_scale, {passes.LAST_SCHEMA}) -> (Tensor?, Tensor?)",

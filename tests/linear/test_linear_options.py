@@ -1,0 +1,103 @@
+"""ignore_index, details, token_weight and a learned scale, on the routes that store logits."""
+
+import math
+
+import pytest
+import torch
+from inputs import random
+from linear_oracle import head, room_for
+from option_oracle import DETAILS, LOSS_DETAILS, check_options
+from token_cases import LOSS_OPTIONS, loss_options
+from token_oracle import targets
+
+import fusedops
+from fusedops import _C
+
+# A hidden size that the fused head leaves to these routes.
+TOKENS, HIDDEN, CLASSES = (3, 7), 12, 203
+
+
+def operands(dtype, device, picks=()):
+    """With NaN in the hidden states of ignored tokens."""
+    input, weight, bias = head(TOKENS, HIDDEN, CLASSES, dtype, device)
+    index = targets((*TOKENS, *picks), CLASSES, device, 0.2)
+    is_ignored = index.view(*TOKENS, -1)[..., :1] == -100
+    input = input.detach().masked_fill(is_ignored, math.nan).requires_grad_()
+    return (input, weight, index), {
+        "linear_bias": bias,
+        "max_workspace_bytes": room_for(16, weight),
+    }
+
+
+@pytest.fixture
+def products():
+    """The shape of each product's left operand."""
+    shapes = []
+    _C.watch_products(shapes.append)
+    yield shapes
+    _C.watch_products(None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("picks", [(), (3,), (40,)])
+def test_ignored_tokens_and_details_of_logprobs(device, dtype, picks):
+    args, options = operands(dtype, device, picks)
+    options |= {"ignore_index": -100, "details": DETAILS, "entropy": True, "scale": 0.8}
+    check_options("linear_token_logprobs", *args, **options)
+
+
+@pytest.mark.parametrize("skip_ignored", [False, True])
+@pytest.mark.parametrize("loss", LOSS_OPTIONS)
+def test_weights_details_and_scale_of_a_loss(device, loss, skip_ignored):
+    args, options = operands(torch.float32, device)
+    options |= loss_options(loss, CLASSES, device) | {"skip_ignored": skip_ignored}
+    token_weight = random(TOKENS[::-1], torch.float32, device).T + 1
+    scale = torch.tensor(loss.get("scale", 2.0), device=device, requires_grad=True)
+    for more in [{"token_weight": token_weight}, {"details": LOSS_DETAILS}, {"scale": scale}]:
+        check_options("linear_cross_entropy", *args, **options | more)
+
+
+@pytest.mark.parametrize("name", ["scale", "token_weight"])
+def test_training_nothing_else(device, products, name):
+    (input, weight, target), _ = operands(torch.float32, device)
+    value = (torch.rand(() if name == "scale" else TOKENS) + 1).to(device).requires_grad_()
+    check_options(
+        "linear_cross_entropy",
+        input.detach(),
+        weight[:200].detach(),
+        target.clamp(max=199),
+        **{name: value},
+    )
+    assert len(products) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_weighted_loss_with_a_learned_scale_takes_three_products(
+    device, products, dtype, reduction
+):
+    input, weight, _ = head((9,), HIDDEN, 64, dtype, device)
+    # Beyond fp16's range, if its gain knew nothing of them.
+    options = {
+        "token_weight": (30 * torch.rand(9) - 5).to(device).requires_grad_(),
+        "reduction": reduction,
+    }
+    options["scale"] = torch.tensor([4.0], device=device, requires_grad=True)
+    options |= {"dtype": torch.float32, "gradient_tolerance": 4e-3 if dtype.itemsize == 2 else None}
+    check_options("linear_cross_entropy", input, weight, targets((9,), 64, device), **options)
+    assert len(products) == 3
+
+
+def test_every_token_ignored(device):
+    (input, weight, target), _ = operands(torch.float32, device)
+    token_weight, scale = random(TOKENS, torch.float32, device), random((), torch.float32, device)
+    loss, details = fusedops.linear_cross_entropy(
+        input,
+        weight,
+        target * 0 - 100,
+        token_weight=token_weight,
+        scale=scale,
+        details=LOSS_DETAILS,
+    )
+    gradients = torch.autograd.grad(loss, [input, weight, token_weight, scale])
+    assert loss.isnan() and not any(each.any() for each in [*gradients, *details.values()])
