@@ -42,6 +42,8 @@ def test_the_workspace_bounds_what_is_held(real_device, dtype, call, trained):
     # On CUDA, a chunk is tall enough for PyTorch to split a sum over its rows between blocks.
     tokens, hidden, classes = (200, 128, 2048) if real_device == "cpu" else (6000, 256, 8192)
     limit = tokens // 2 * classes * dtype.itemsize
+    if call == "picks" and dtype.itemsize == 2:
+        limit += limit // 2  # for as many chunks, with logits in fp32
     operands = head((tokens,), hidden, classes, dtype, real_device)
     for name, each in zip(("input", "weight", "bias"), operands, strict=True):
         each.requires_grad_(trained in (name, "all"))

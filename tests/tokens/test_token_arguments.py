@@ -61,7 +61,8 @@ def test_errors_have_pytorchs_type(arguments, message):
     [
         ("cross_entropy", (X, T), {"softcap": 0}, ValueError, "softcap is 0.0"),
         ("cross_entropy", (X, T), {"z_loss": math.nan}, ValueError, "z_loss is nan"),
-        ("cross_entropy", (X, T), {"scale": X}, TypeError, "scale is of type Tensor"),
+        ("cross_entropy", (X, T), {"scale": X}, RuntimeError, "scale has shape .*one element"),
+        ("cross_entropy", (X, T), {"scale": "1"}, TypeError, "scale is of type str"),
         ("cross_entropy", (X, T), {"label_smoothing": -0.1}, RuntimeError, "expected 0 to 1"),
         ("cross_entropy", (X, T), {"ignore_index": 2**70}, ValueError, "64 bits"),
         ("cross_entropy", (X, T), {"dtype": torch.int32}, NotImplementedError, "dtype is"),

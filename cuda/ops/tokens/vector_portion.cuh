@@ -146,6 +146,7 @@ struct VectorPortion {
                         Kept kept = {}) const {
     float scale_gradient = 0;
     if (!token.counted) {
+      if (S::sums_gradient(p.rules) && !p.rules.has[FO_GRADIENT]) return 0;
       Tile::write_packs(p, cursor, first, [](int) { return Written::repeating(Out(0)); });
     } else if (S::is_usual(p.rules, token)) {
       S::differentiate_usual(p.rules, token, map, [&](auto gradient_of) {
