@@ -1,7 +1,11 @@
 """ignore_index, details, token_weight and a learned scale, on the routes that store logits."""
 
+import contextlib
 import math
+from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from inputs import random
@@ -101,3 +105,66 @@ def test_every_token_ignored(device):
     )
     gradients = torch.autograd.grad(loss, [input, weight, token_weight, scale])
     assert loss.isnan() and not any(each.any() for each in [*gradients, *details.values()])
+
+
+def test_logits_that_bf16_would_round_together(device):
+    input = torch.tensor([[16, 1 / 16]], dtype=torch.bfloat16, device=device)
+    weight, target = (
+        input.new_tensor([[1, 1], [1, 0]]),
+        torch.zeros(1, dtype=torch.int64, device=device),
+    )
+    call = partial(fusedops.linear_cross_entropy, input, weight, target)
+    wanted = math.log1p(math.exp(-1 / 16))
+    for route in (contextlib.nullcontext, torch.autograd.forward_ad.dual_level):
+        with route():
+            assert call(dtype=torch.float32).item() == pytest.approx(wanted, rel=1e-6)
+            assert call(out=torch.empty((), device=device)).item() == pytest.approx(
+                wanted, rel=1e-6
+            )
+            assert call(options=object()) == input.new_tensor(wanted)
+            logprob = fusedops.linear_token_logprobs(input, weight, target).logprobs
+            assert logprob.item() == pytest.approx(-wanted, rel=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_unrounded_logits_of_other_arrays(xp, dtype):
+    dtype = pytest.importorskip("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype
+    input, weight = [
+        xp.asarray(np.array(each, dtype)) for each in ([[16, 2**-7]], [[1, 1], [1, 0]])
+    ]
+    target, wanted = xp.zeros(1, "int64"), math.log1p(math.exp(-(2**-7)))
+    loss = fusedops.linear_cross_entropy(input, weight, target, dtype="float32")
+    logprob = fusedops.linear_token_logprobs(input, weight, target).logprobs
+    assert [loss.item(), -logprob.item()] == pytest.approx([wanted] * 2, rel=1e-6)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("classes", [5, 203, 1024])
+def test_unrounded_logits_both_ways(device, dtype, classes):
+    """With logits of about 30, which 16 bits would leave off by up to an eighth."""
+    input, weight, bias = head((19,), HIDDEN, classes, dtype, device)
+    bias.detach().add_(30)
+    options = {"linear_bias": bias, "max_workspace_bytes": room_for(24, weight)}
+    options["gradient_tolerance"] = 4 * torch.finfo(dtype).eps
+    target, index = targets((19,), classes, device, 0.2), targets((19, 2), classes, device)
+    check_options("linear_token_logprobs", input, weight, index, entropy=True, **options)
+    for loss in [{}, {"details": LOSS_DETAILS, "softcap": 50.0}, {"reduction": "none"}]:
+        check_options(
+            "linear_cross_entropy", input, weight, target, dtype=torch.float32, **options, **loss
+        )
+
+
+@pytest.mark.parametrize("hidden", [HIDDEN, 64])
+def test_only_routes_that_store_logits_wait_to_skip(kernel_device, hidden):
+    input, weight, _ = head((9,), hidden, 64, torch.bfloat16, kernel_device)
+    is_fused = hidden == 64 and (
+        kernel_device == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+    )
+    with mock.patch.object(
+        torch.Tensor, "nonzero", autospec=True, side_effect=torch.nonzero
+    ) as wait:
+        fusedops.linear_cross_entropy(
+            input, weight, targets((9,), 64, kernel_device, 0.5), skip_ignored=True
+        )
+    assert wait.called != is_fused
