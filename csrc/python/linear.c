@@ -80,7 +80,7 @@ static void read_gradients(binding* b, PyObject* gradients) {
   call->of_input = as_owner(b, FIELD(r, gradients, input), "input's gradient", true);
   call->of_weight = as_owner(b, FIELD(r, gradients, weight), "linear_weight's gradient", true);
   call->of_bias = as_optional(r, FIELD(r, gradients, bias), "linear_bias's gradient");
-  call->of_scale = as_optional(r, FIELD(r, gradients, scale), "scale's gradient");
+  call->of_scale = as_owner(b, FIELD(r, gradients, scale), "scale's gradient", true);
   call->unit = as_optional(r, FIELD(r, gradients, unit), "unit");
 }
 

@@ -52,11 +52,11 @@ static bool complete_sum(const fo_loop* loop, fo_matrix sum, fo_matrix whole) {
          fo_scale_by(loop, fo_columns_of(loop->gain, FO_INVERSE_UNIT, 1), sum, whole);
 }
 
+// Summed for every token, since ranks may differ in those that they skip.
 static bool complete_scale_gradient(const fo_loop* loop) {
   const fo_matrix whole = fo_nested(loop->call->of_scale, 0, loop->token_dims).matrix;
-  return complete_sum(loop, loop->scale_sums, loop->scale_sums) &&
-         (!loop->call->rows || fo_fill(loop, whole, 0)) &&
-         fo_scatter(loop, loop->scale_sums, loop->rows, whole);
+  return (!loop->call->rows || fo_fill(loop, whole, 0)) &&
+         fo_scatter(loop, loop->scale_sums, loop->rows, whole) && complete_sum(loop, whole, whole);
 }
 
 bool fo_complete_token_gradients(const fo_loop* loop) {
