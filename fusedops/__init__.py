@@ -29,6 +29,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These import PyTorch, so they wait until they are asked for.
-    if name in ("distributed", "nn", "transformers"):
+    if name in ("distributed", "nn", "transformers", "trl"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

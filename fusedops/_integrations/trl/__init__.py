@@ -1,0 +1,1 @@
+"""Runs the head of TRL's trainers on fusedops."""

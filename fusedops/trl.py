@@ -1,0 +1,35 @@
+"""TRL's trainers with their language-model head on fusedops."""
+
+from ._integrations.status import Status
+from ._integrations.trl.check import checked_trl
+from ._integrations.trl.hooks import Hooks
+from ._spec.linear import workspace_limit
+
+__all__ = ["disable", "enable", "status"]
+
+_hooks: Hooks | None = None
+
+
+def enable(*, max_workspace_bytes: int | None = None) -> None:
+    """Makes every TRL trainer, built already or not, score tokens with `linear_token_logprobs`.
+
+    The two heads are first compared on a tiny input. If the installed TRL differs, RuntimeError
+    names the cause and TRL is left as it came. A call that can't be fused warns once.
+    """
+    global _hooks
+    limit = workspace_limit(max_workspace_bytes)
+    disable()
+    _hooks = Hooks(checked_trl(), limit)
+
+
+def disable() -> None:
+    """Undoes `enable`, if it was done."""
+    global _hooks
+    if _hooks is not None:
+        _hooks.remove()
+    _hooks = None
+
+
+def status() -> Status:
+    """Whether the head is on fusedops, and how the calls since the last `enable` have gone."""
+    return Status() if _hooks is None else _hooks.status()
