@@ -61,11 +61,11 @@ class Row:
 
     def notes(self) -> list[str]:
         """What the table has no room for: the peers' memory and errors, and their failures."""
-        if len(self.errors) + len(self.failures) < 2:
+        if not self.errors or not (self.peers or self.failures):
             return []
+        errors = {name: f", error {error:.1e}" for name, error in self.errors.items()}
         figures = [
-            f"{name} {self.memory[name]:.2f} GiB, error {error:.1e}"
-            for name, error in self.errors.items()
+            f"{name} {most:.2f} GiB{errors.get(name, '')}" for name, most in self.memory.items()
         ]
         failures = [f"  {name} fails: {why}" for name, why in self.failures.items()]
         return [f"{self.name}: {'; '.join(figures)}", *failures]
