@@ -1,16 +1,20 @@
-"""A Hugging Face causal language model's training loss, without its logits."""
+"""A Hugging Face language model's training loss, without its logits."""
 
 from typing import Any, TypeVar
 
 import torch
 
-# Pickles of patched models and of their outputs find these two imports' names in this module.
+# Pickles of patched models and of their outputs find the names of the first two in this module.
 from ._integrations.huggingface.output import _output  # noqa: F401
-from ._integrations.huggingface.patch import Patch, _CausalPatch, _divert, _Loss  # noqa: F401
+from ._integrations.huggingface.patch import Patch, _Bypassed, _CausalPatch, _divert, _Loss  # noqa: F401
+from ._integrations.huggingface.tally import status_of
+from ._integrations.status import Status
+from ._spec.arguments import check_flag
 from ._spec.linear import workspace_limit
+from ._spec.tokens import for_loss
 from ._torch.base.private import uncompiled
 
-__all__ = ["patch", "unpatch"]
+__all__ = ["patch", "status", "unpatch"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -27,28 +31,52 @@ def _language_model(model: Any) -> Any:
     inner = _unwrapped(model)
     if not hasattr(inner, "get_output_embeddings") or not hasattr(type(inner), "loss_function"):
         raise TypeError(
-            f"model is of type {type(model).__name__}: expected a causal language model"
+            f"model is of type {type(model).__name__}: expected a language model from transformers"
         )
     return inner
 
 
 def patch(
-    model: Model, *, skip_ignored: bool = False, max_workspace_bytes: int | None = None
+    model: Model,
+    *,
+    evaluation: bool = False,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    skip_ignored: bool | None = None,
+    max_workspace_bytes: int | None = None,
 ) -> Model:
     """Makes the loss come from `linear_cross_entropy`, whose options these are. Returns `model`.
 
-    That holds for calls with labels in training mode, whose `logits` are then None. Other calls
-    are unchanged. The model is checked against its own forward pass on a few tokens, which leaves
-    no trace. If the loss would differ, ValueError names the cause and the model is left unpatched.
+    That holds for calls with labels in training mode, and with `evaluation` in eval() mode too.
+    Their `logits` are None. Other calls are unchanged. By default, ignored tokens are skipped
+    wherever that stalls no GPU.
+
+    If the loss would differ, ValueError names the cause. That comes from a run on a few tokens,
+    which leaves no trace, or else from the first call.
     """
     inner = _language_model(model)
+    check_flag("evaluation", evaluation)
+    if skip_ignored is not None:
+        check_flag("skip_ignored", skip_ignored)
+    checked = for_loss(None, None, None, "mean", label_smoothing, None, None, z_loss)
     options = {
+        "label_smoothing": checked.smoothing,
+        "z_loss": checked.z_loss,
         "skip_ignored": skip_ignored,
         "max_workspace_bytes": workspace_limit(max_workspace_bytes),
     }
     unpatch(model)
-    _CausalPatch(inner, options).install()
+    _CausalPatch(inner, options, evaluation).install()
     return model
+
+
+def status(model: torch.nn.Module) -> Status:
+    """`patched`, `fused_calls`, `unfused_calls`, and the `reason` for the last of those.
+
+    It counts the calls since `patch` that were in training mode, or had labels.
+    """
+    installed = _CausalPatch.of(_language_model(model))
+    return Status() if installed is None else status_of(installed.tally)
 
 
 def unpatch(model: Model) -> Model:

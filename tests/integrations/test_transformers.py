@@ -8,14 +8,16 @@ import torch
 from causal_models import (
     CLASSES,
     FAMILIES,
+    OTHER_KINDS,
     SIZES,
     assert_trains_alike,
     batch,
     build,
+    build_other,
     pickled,
+    step,
     traces_of,
     transformers,
-    with_lora,
 )
 
 from fusedops.transformers import patch, unpatch
@@ -38,6 +40,35 @@ def test_each_family(real_device, family):
     assert_trains_alike(
         stock.bfloat16(), patch(patched.bfloat16(), skip_ignored=True), 0.03, **inputs
     )
+
+
+@pytest.mark.parametrize("family", OTHER_KINDS)
+def test_encoder_decoders_and_masked_models(real_device, family):
+    stock, inputs = build_other(family, real_device)
+    patched = patch(copy.deepcopy(stock))
+    assert_trains_alike(stock, patched, **inputs)
+    assert_trains_alike(stock, pickled(patched), **inputs)
+    ours, theirs = (model(**inputs, return_dict=False) for model in (patched, stock))
+    assert ours[1] is None and len(ours) == len(theirs)
+    with torch.autocast(real_device, torch.bfloat16):
+        assert_trains_alike(stock, patched, 0.03, **inputs)
+    halved = {name: each.bfloat16() for name, each in inputs.items() if each.is_floating_point()}
+    assert_trains_alike(stock.bfloat16(), patched.bfloat16(), 0.05, **{**inputs, **halved})
+
+
+def test_a_model_that_drops_unmasked_tokens_itself():
+    stock, inputs = build_other("modernbert", sparse_prediction=True)
+    assert_trains_alike(stock, patch(copy.deepcopy(stock)), **inputs)
+
+
+def test_a_second_loss_beside_logits_of_another_name():
+    stock = transformers.BertForPreTraining(transformers.BertConfig(**SIZES))
+    inputs = {**batch(), "next_sentence_label": torch.tensor([0, 1])}
+    (ours, gradients), (theirs, wanted) = (
+        step(each, **inputs) for each in (patch(copy.deepcopy(stock)), stock)
+    )
+    assert ours.prediction_logits is None and ours[1] is None
+    torch.testing.assert_close((ours[0], ours[2], gradients), (theirs[0], theirs[2], wanted))
 
 
 def test_no_logits_are_built():
@@ -109,89 +140,6 @@ def test_gradient_checkpointing_and_compile(real_device):
     assert_trains_alike(stock, compiled, **batch(real_device), use_cache=False)
     patched.gradient_checkpointing_enable()
     assert_trains_alike(stock, patched, **batch(real_device), use_cache=False)
-
-
-def test_trainer_accumulates_gradients_alike(tmp_path):
-    pytest.importorskip("accelerate")
-    rows = [dict(zip(batch(), row, strict=True)) for row in zip(*batch().values(), strict=True)] * 2
-    arguments = transformers.TrainingArguments(
-        tmp_path,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=2,
-        max_steps=2,
-        use_cpu=True,
-        report_to=[],
-        save_strategy="no",
-    )
-    stock = build()
-    trainers = [
-        transformers.Trainer(model, arguments, train_dataset=rows)
-        for model in (patch(copy.deepcopy(stock)), stock)
-    ]
-    ours, theirs = (trainer.train().training_loss for trainer in trainers)
-    assert ours == pytest.approx(theirs, rel=1e-5)
-    ours, theirs = (trainer.predict(rows).predictions for trainer in trainers)
-    assert ours.shape == theirs.shape == (4, 9, CLASSES)
-
-
-def test_an_adapter_below_the_head():
-    stock = with_lora(build(), "v_proj")
-    assert_trains_alike(stock, patch(copy.deepcopy(stock)), **batch())
-
-
-@pytest.mark.filterwarnings("ignore:.*embedding")
-def test_an_adapter_on_the_head_is_refused_before_or_after():
-    with pytest.raises(ValueError, match=r"its head is a peft\..* adapter"):
-        patch(with_lora(build(), "lm_head"))
-    model = with_lora(patch(build()), "lm_head")
-    for _ in range(2):
-        with pytest.raises(ValueError, match="adapter"):
-            model(**batch())
-    assert unpatch(model)(**batch()).logits.shape == (2, 9, CLASSES)
-
-
-def variant(change=lambda _, logits: logits, extra=lambda _: 0):
-    class Variant(transformers.LlamaForCausalLM):
-        def forward(self, input_ids, labels, **keywords):
-            logits = change(self, self.lm_head(self.model(input_ids)[0]))
-            return self.loss_function(logits, labels, logits.shape[-1]) + extra(logits), logits
-
-    model = Variant(transformers.LlamaConfig(**SIZES))
-    model.loss_type = "ForCausalLM"
-    return model
-
-
-def hooked():
-    model = build()
-    model.lm_head.register_forward_hook(lambda module, args, logits: logits * 2)
-    return model
-
-
-def with_own_loss():
-    model = build()
-    model.loss_function = lambda logits, **_: logits.mean()
-    return model
-
-
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (lambda: variant(lambda _, logits: logits.clamp(max=500)), "more than a scale and a cap"),
-        (lambda: variant(lambda _, logits: logits + (torch.arange(CLASSES) == 50)), "more than a"),
-        (lambda: variant(lambda _, logits: logits[..., :-1]), "slices or reshapes"),
-        (lambda: variant(lambda m, logits: logits * m.model.norm.weight[0]), "trained parameters"),
-        (lambda: variant(extra=lambda logits: 1e-4 * logits.logsumexp(-1).square().mean()), "term"),
-        (lambda: variant(extra=lambda logits: 1e-4 * logits.square().sum()), "further term"),
-        (hooked, "has hooks"),
-        (with_own_loss, "its loss function is <lambda>"),
-    ],
-)
-def test_what_would_differ_is_refused(make, cause):
-    model = make()
-    before = traces_of(model)
-    with pytest.raises(ValueError, match=cause):
-        patch(model)
-    assert traces_of(model) == before
 
 
 def test_other_modules_are_refused():

@@ -61,6 +61,19 @@ def test_absent_logits_are_none_and_say_why():
     assert "fusedops.transformers.patch builds no logits" in repr(output)
 
 
+def test_using_absent_logits_says_why():
+    output = patch(build())(**batch())
+    with pytest.raises(AttributeError, match="patch builds no logits"):
+        (lambda: output.logits.argmax(-1))()
+    with pytest.raises(TypeError, match="patch builds no logits"):
+        (lambda: output.logits[..., :-1, :])()
+    assert (lambda: (output.logits, 1)[0])() is None
+    assert (lambda: {None: 1}[output.logits])() == 1
+    assert (lambda: output.logits.__class__)() is type(None)
+    output.logits = logits = torch.ones(3)
+    assert output.logits.sum() == 3 and output["logits"] is logits
+
+
 def test_the_gap_survives_rebuilding():
     accelerate = pytest.importorskip("accelerate")
     with torch.no_grad():

@@ -98,11 +98,21 @@ def test_whatever_the_forward_pass_changes_is_restored(real_device, ending):
     for each in model.parameters():
         each.grad = torch.ones_like(each)
     before = state_of(model)
-    fails = pytest.raises(ValueError, match=r"it raises|more than a scale")
-    with contextlib.nullcontext() if ending == "passes" else fails:
+    fails = pytest.raises(ValueError, match="more than a scale")
+    with fails if ending == "is refused" else contextlib.nullcontext():
         unpatch(patch(model))
     after = state_of(model)
     assert [name for name in before if after[name] != before[name]] == []
+
+
+def test_a_model_that_can_not_be_tried_out_is_checked_at_its_first_call():
+    model = patch(Restless("cpu", "raises"))
+    model.model.norm.weight.grad = torch.zeros(32)
+    with pytest.raises(ValueError, match="it raises"):
+        model(**batch())
+    model.ending = "is refused"
+    with pytest.raises(ValueError, match="it applies relu to the logits"):
+        model(**batch())
 
 
 def test_a_pending_backward_pass_survives():

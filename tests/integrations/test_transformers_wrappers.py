@@ -154,5 +154,6 @@ def test_pickles_name_only_the_public_module():
     stream = pickle.dumps((model, model(**batch(), use_cache=False)), protocol=2)
     names = {name for code, name, _ in pickletools.genops(stream) if code.name == "GLOBAL"}
     assert {name for name in names if "fusedops" in name} == {
-        f"fusedops.transformers {name}" for name in ("_CausalPatch", "_Loss", "_divert", "_output")
+        f"fusedops.transformers {name}"
+        for name in ("_CausalPatch", "_Bypassed", "_divert", "_output")
     }

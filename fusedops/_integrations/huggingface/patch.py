@@ -1,22 +1,19 @@
-"""Takes a causal language model's hidden states past its head, straight to its loss.
+"""Has a language model's own forward pass run with logits that are never built.
 
-The model's own forward pass runs as always, so auxiliary losses and all its outputs are kept. Only
-its head gets no tokens, and its loss function finds them here.
+So auxiliary losses and all its outputs are kept. Only its head's input is marked: see deferred.py.
 """
 
 import inspect
-import threading
 import uuid
-from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from fusedops._api.tokens import linear_cross_entropy
 from fusedops._torch.base.private import module_hooks
 
+from . import tally
+from .deferred import Logits, as_hidden
 from .forward import (
     REPLACED,
     Forward,
@@ -27,37 +24,42 @@ from .forward import (
     stand_in,
     take_out,
 )
+from .fused_call import FusedCall, current
+from .head import Head, find_head, makes_loss_module
 from .output import without_logits
-from .probe import Probe, head_fault, restore_loss_function
+from .probe import try_out
 
 
-class _Call(threading.local):
-    """What this thread's forward pass has diverted. None outside a patched call."""
-
-    def __init__(self) -> None:
-        self.hidden: list[Tensor] | None = None
-
-
-_call = _Call()
-
-
-def _divert(_head: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
-    if _call.hidden is None:
+def _divert(_head: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    if current.call is None or not args:
         return None
-    _call.hidden.append(args[0])
-    return (args[0][..., :0, :],)
+    return (as_hidden(current.call, args[0]), *args[1:])
 
 
-# Pickles name this, and the next two classes, by a module that will not move.
+# Pickles name this, and the classes below, by a module that will not move.
 _divert.__module__ = "fusedops.transformers"
 
 
-def _diverted(stock: Forward, /, *args: Any, **keywords: Any) -> Any:
-    outer, _call.hidden = _call.hidden, []
+class _Bypassed:
+    """A forward hook on the backbone, for training that goes round the model's forward."""
+
+    __module__ = "fusedops.transformers"
+
+    def __init__(self, counts: Any) -> None:
+        self._tally = counts
+
+    def __call__(self, backbone: Any, _args: Any, output: Any) -> None:
+        if not current.is_in_forward and backbone.training and torch.is_grad_enabled():
+            tally.count(self._tally, tally.BYPASSED, output)
+
+
+def _run(call: FusedCall | None, stock: Forward, args: Any, keywords: dict[str, Any]) -> Any:
+    outer = current.call, current.is_in_forward
+    current.call, current.is_in_forward = call, True
     try:
         return stock(*args, **keywords)
     finally:
-        _call.hidden = outer
+        current.call, current.is_in_forward = outer
 
 
 def _new_keys() -> tuple[str, str]:
@@ -69,9 +71,15 @@ class _CausalPatch:
     """What a patched model holds as `_fusedops_patch`. It is copied and pickled with the model."""
 
     __module__ = "fusedops.transformers"
+    # Pickles from version 0.1.0 lack the first three, and only they have the others.
+    _evaluation = False
+    _around: tuple[Any, ...] = ()
+    _makes_loss_module = False
+    _installed_loss = _own_loss = None
 
-    def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        self._model, self._options, self.keys = model, options, _new_keys()
+    def __init__(self, model: Any, options: dict[str, Any], evaluation: bool) -> None:
+        self._model, self._options, self._evaluation = model, options, evaluation
+        self.keys, self.tally = _new_keys(), tally.new_tally()
         names = list(inspect.signature(model.forward).parameters)
         self._labels_at = names.index("labels") if "labels" in names else len(names)
 
@@ -93,104 +101,99 @@ class _CausalPatch:
         they have been looked up already, and its own `forward` comes later.
         """
         attributes, replaced, key = state
-        vars(self).update(attributes)
+        vars(self).update({"tally": tally.new_tally(), **attributes})
         model = self._model
         if replaced is not None:
             vars(model).setdefault(REPLACED, replaced)
         if key is not None:
             vars(model).setdefault("forward", MethodType(stand_in(model, key), model))
 
+    def _unhook(self) -> None:
+        """Everywhere, since PEFT wraps a head, and copies it with its hooks."""
+        for module in self._model.modules():
+            for hooks in (module_hooks(module, "forward_pre"), module_hooks(module, "forward")):
+                for key, hook in list(hooks.items()):
+                    if hook is _divert or isinstance(hook, _Bypassed):
+                        del hooks[key]
+
     # A compiled call may get here.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _attach(self, stock: Forward) -> None:
+    def _hook(self) -> None:
         model = self._model
-        probe = Probe(model, stock)
-        self._transform = probe.scale_and_softcap()
-        self._head, self._stock_loss = probe.head, model.loss_function
-        self._own_loss = vars(model).get("_loss_function")
-        model.loss_function = self._installed_loss = _Loss(self)
+        self._head, self._around = find_head(model)
+        self._makes_loss_module = makes_loss_module(model, self._around)
+        self._unhook()
         self._head.register_forward_pre_hook(_divert)
-        try:
-            probe.compare(partial(_diverted, stock), self._transform["scale"] or 1)
-        except BaseException:
-            self._detach()
-            raise
-
-    def _detach(self) -> None:
-        hooks = module_hooks(self._head, "forward_pre")
-        for key in [key for key, hook in hooks.items() if hook is _divert]:
-            del hooks[key]
-        if self._model.loss_function is self._installed_loss:
-            restore_loss_function(self._model, self._own_loss)
+        if model.base_model is not model:
+            model.base_model.register_forward_hook(_Bypassed(self.tally))
 
     def install(self) -> None:
-        self._attach(self._model.forward)
-        self._model._fusedops_patch = self
-        put_in(self._model, *self.keys)
+        model = self._model
+        self._hook()
+        try:
+            classes = max(self._head_now().classes())
+            try_out(model, classes, lambda inputs: self._fused(model.forward, (), inputs))
+        except BaseException:
+            self._unhook()
+            raise
+        model._fusedops_patch = self
+        put_in(model, *self.keys)
 
     def remove(self) -> None:
-        self._detach()
-        del self._model._fusedops_patch
-        take_out(self._model, self.keys)
+        model = self._model
+        self._unhook()
+        if self._installed_loss is not None and model.loss_function is self._installed_loss:
+            del model._loss_function
+            if self._own_loss is not None:
+                model.loss_function = self._own_loss
+        del model._fusedops_patch
+        take_out(model, self.keys)
 
     def call(self, called: Any, stock: Forward, args: Any, keywords: dict[str, Any]) -> Any:
         """`called` is the model, or a shallow copy, as accelerate makes to compile its parts."""
         labels = args[self._labels_at] if len(args) > self._labels_at else keywords.get("labels")
-        if labels is None or not called.training:
-            return stock(*args, **keywords)
-        head = self._model.get_output_embeddings()
-        is_same = head is self._head and self._model.loss_function is self._installed_loss
-        is_sound = is_same and head_fault(head, own_hooks=1) is None
-        if not is_sound or not module_hooks(head, "forward_pre"):
-            self._detach()  # the vocabulary was resized, say, or an adapter added
-            self._attach(stock)
-        return without_logits(_diverted(stock, *args, **keywords), head.weight.shape[0])
+        if labels is not None and (called.training or self._evaluation):
+            output = self._fused(stock, args, keywords)
+            tally.count(self.tally, tally.FUSED, output)
+            return output
+        output = _run(None, stock, args, keywords)
+        if labels is not None or called.training:
+            tally.count(self.tally, tally.NO_LABELS if labels is None else tally.EVALUATING, output)
+        return output
 
-    def loss(
-        self,
-        logits: Tensor,
-        labels: Tensor,
-        vocab_size: int,
-        num_items_in_batch: Any = None,
-        ignore_index: int = -100,
-        shift_labels: Tensor | None = None,
-        **keywords: Any,
-    ) -> Any:
-        if not _call.hidden:
-            given = logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels
-            return self._stock_loss(*given, **keywords)
-        weight = self._head.weight
-        hidden = _call.hidden.pop().to(weight.device)
-        if shift_labels is None:
-            shift_labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        if shift_labels.numel() == hidden.shape[:-1].numel():
-            shift_labels = shift_labels.reshape(hidden.shape[:-1])
-        loss = linear_cross_entropy(
-            hidden,
-            weight,
-            shift_labels.to(weight.device),
-            linear_bias=self._head.bias,
-            ignore_index=ignore_index,
-            reduction="mean" if num_items_in_batch is None else "sum",
-            dtype=torch.float32,
-            **self._options,
-            **self._transform,  # type: ignore[arg-type]
+    def _head_now(self) -> Head:
+        is_hooked = any(
+            [hook is _divert for hook in module_hooks(self._head, "forward_pre").values()]
         )
-        if isinstance(num_items_in_batch, Tensor):
-            num_items_in_batch = num_items_in_batch.to(loss.device)
-        return loss if num_items_in_batch is None else loss / num_items_in_batch
+        if self._head is not self._model.get_output_embeddings() or not is_hooked:
+            self._hook()  # the vocabulary was resized, say, or an adapter added
+        return Head(self._head, self._around, self._makes_loss_module)
+
+    def _fused(self, stock: Forward, args: Any, keywords: dict[str, Any]) -> Any:
+        head = self._head_now()
+        labels = [each for name, each in keywords.items() if "labels" in name and each is not None]
+        labels += args[self._labels_at : self._labels_at + 1]
+        call = FusedCall(self._model, head, self._options, labels)
+        if head.has_backward_hooks():
+            raise call.refusal("its head has hooks on backward, which would see no gradient")
+        output = _run(call, stock, args, keywords)
+        if not call.products:
+            raise call.refusal(head.why_unused())
+        if not call.losses:
+            raise call.refusal("it takes no cross-entropy of its logits")
+        return without_logits(output, Logits)
 
 
 class _Loss:
-    """A patch's `loss`. A bound method would not keep its identity in a copy of the model."""
+    """The `loss_function` of a model in a pickle from version 0.1.0."""
 
     __module__ = "fusedops.transformers"
 
-    def __init__(self, patch: _CausalPatch) -> None:
+    def __init__(self, patch: Any) -> None:
         self._patch = patch
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        return self._patch.loss(*args, **keywords)
+        return vars(self._patch)["_stock_loss"](*args, **keywords)
 
 
 class Patch(_CausalPatch):
@@ -203,7 +206,7 @@ class Patch(_CausalPatch):
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, dict):
-            vars(self).update(state, keys=_new_keys())
+            vars(self).update(state, keys=_new_keys(), tally=tally.new_tally())
             remember(self._model, self.keys[0], vars(self).pop("_own_forward"))
         else:
             super().__setstate__(state)

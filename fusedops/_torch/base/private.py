@@ -91,6 +91,12 @@ def without_default_device() -> AbstractContextManager[Any]:
     return ((lifts and _find("_C.DisableTorchFunction")) or nullcontext)()
 
 
+# Inside a subclass's __torch_function__, it lets tensors act as plain ones.
+without_subclasses = _needed("_C.DisableTorchFunctionSubclass")
+# The attribute by which FSDP warns of a view, which any instance of a subclass is.
+BASE_OF_VIEW = "_base"
+
+
 def has_saved_tensor_hooks() -> bool:
     """As under checkpointing or offloading. Without this name, yes."""
     top = _find("_C._autograd._top_saved_tensors_default_hooks")
@@ -142,6 +148,13 @@ def declared_arguments(operator: Any) -> Any:
 def uncompiled(module: Any) -> Any:
     """The module inside torch.compile's wrapper. Without this name, the wrapper itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def never_graph_inputs(*subclasses: type) -> None:
+    """torch.compile leaves their instances outside a graph. Without this name, it fails on them."""
+    untraced = _find("_dynamo.config.nontraceable_tensor_subclasses")
+    if untraced is not None:
+        untraced.update(subclasses)
 
 
 def module_hooks(module: torch.nn.Module, kind: str) -> dict[int, Any]:
