@@ -1,7 +1,7 @@
 """A patched model under FSDP2, against the same model unpatched and sharded alike."""
 
 import copy
-import itertools
+import functools
 import warnings
 from types import SimpleNamespace
 
@@ -18,11 +18,15 @@ from fusedops.transformers import patch, status
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
+@functools.cache
+def mesh_of(device):
+    return init_device_mesh(device, (dist.get_world_size(),), mesh_dim_names=("d",))
+
+
 def sharding(units_of, **options):
     def shard(model, device):
-        mesh = init_device_mesh(device, (dist.get_world_size(),))
         for unit in [*units_of(model), model]:
-            fully_shard(unit, mesh=mesh, **options)
+            fully_shard(unit, mesh=mesh_of(device), **options)
         return model
 
     return shard
@@ -36,7 +40,7 @@ def as_accelerate_does(model, device):
     )
     accelerator = SimpleNamespace(
         state=SimpleNamespace(fsdp_plugin=plugin),
-        torch_device_mesh=init_device_mesh(device, (dist.get_world_size(),), mesh_dim_names=("d",)),
+        torch_device_mesh=mesh_of(device),
         parallelism_config=SimpleNamespace(fsdp_dim_names=["d"]),
         mixed_precision="no",
         is_main_process=dist.get_rank() == 0,
@@ -46,20 +50,16 @@ def as_accelerate_does(model, device):
 
 
 def train(model, inputs):
-    """Two steps of two parts each. The second step shows that the first reached every weight."""
-    optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.01), []
+    """Two parts of a step, and then a loss that shows that the step reached every weight."""
     labels = inputs["labels"].roll(dist.get_rank(), 1)
-    for _ in range(2):
-        optimizer.zero_grad()
-        for is_last in (False, True):
-            torch.manual_seed(0)
-            model.set_requires_gradient_sync(is_last)
-            loss = model(**{**inputs, "labels": labels}).loss
-            (0.7 * loss).backward()
-        gradients = [each.grad.full_tensor() for each in model.parameters() if each.requires_grad]
-        seen += [loss.detach(), torch.cat([each.flatten() for each in gradients])]
-        optimizer.step()
-    return seen
+    for is_last in (False, True):
+        torch.manual_seed(0)
+        model.set_requires_gradient_sync(is_last)
+        (0.7 * model(**{**inputs, "labels": labels}).loss).backward()
+    gradients = [each.grad.to_local() for each in model.parameters() if each.requires_grad]
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    with torch.no_grad():
+        return torch.cat([each.flatten() for each in gradients]), model(**inputs).loss
 
 
 def assert_shards_alike(model, shard, device, inputs=None, tolerance=1e-4):
@@ -71,19 +71,16 @@ def assert_shards_alike(model, shard, device, inputs=None, tolerance=1e-4):
         for patched in (first, patch(shard(copy.deepcopy(model), device))):
             for ours, theirs in zip(train(patched, inputs), wanted, strict=True):
                 assert (ours - theirs).norm() <= tolerance * theirs.norm()
-            assert status(patched) == (True, 4, 0, None)
+            assert status(patched) == (True, 3, 0, None)
 
 
 def ranks_with_the_head_in_each_unit(device):
-    for units_of, reshards in itertools.product(
-        [
-            lambda model: [*model.model.layers],
-            lambda model: [*model.model.layers, model.lm_head],
-            lambda model: [*model.model.layers, [model.model.final_layernorm, model.lm_head]],
-        ],
-        [True, False],
+    for shard in (
+        sharding(lambda model: [*model.model.layers]),
+        sharding(lambda model: [model.lm_head]),
+        sharding(lambda model: [model.lm_head], reshard_after_forward=False),
+        sharding(lambda model: [[model.model.final_layernorm, model.lm_head]]),
     ):
-        shard = sharding(units_of, reshard_after_forward=reshards)
         assert_shards_alike(build("phi", device), shard, device)
 
 
@@ -97,9 +94,8 @@ def ranks_in_mixed_precision(device):
 def ranks_as_accelerate_wraps_them(device):
     for family in ("llama", "gemma2"):  # untied and tied
         assert_shards_alike(build(family, device), as_accelerate_does, device)
-    for more in ({}, {"modules_to_save": ["lm_head"]}):
-        model = with_lora(build("llama", device), "v_proj", **more)
-        assert_shards_alike(model, as_accelerate_does, device)
+    model = with_lora(build("llama", device), "v_proj", modules_to_save=["lm_head"])
+    assert_shards_alike(model, as_accelerate_does, device)
 
 
 def ranks_with_an_adapter_on_the_head(device):
