@@ -189,7 +189,7 @@ def linear_workspace(
     results: _Results,
     loop: Any,
     /,
-) -> tuple[int, int, int]: ...
+) -> tuple[int, int, bool, int]: ...
 def linear(
     allocator: _Allocator,
     stream: _Stream,

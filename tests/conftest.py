@@ -16,7 +16,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("oracle", "token_oracle", "linear_oracle", "option_oracle")
+pytest.register_assert_rewrite(
+    "oracle", "token_oracle", "linear_oracle", "option_oracle", "head_oracle"
+)
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 INSTRUCTION_SETS = _C.instruction_sets() + ["qemu"] * ("neon" not in _C.instruction_sets())
@@ -87,6 +89,16 @@ def cpu(request):
 def kernel_device(request):
     """The back ends that run the CUDA kernels."""
     yield from enter_backend(request)
+
+
+@pytest.fixture
+def head_device(kernel_device):
+    """Those of them that run the fused head."""
+    if kernel_device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if kernel_device == "cuda" and "90" not in _C.CUDA_ARCHITECTURES:
+        pytest.skip("needs a build for sm_90")
+    return kernel_device
 
 
 @pytest.fixture(params=["cpu", CUDA])

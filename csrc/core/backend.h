@@ -3,7 +3,6 @@
 #define FUSEDOPS_CORE_BACKEND_H
 
 #include "core/error.h"
-#include "core/head/job.h"
 #include "core/linear_jobs.h"
 #include "core/merge_job.h"
 #include "core/slice_job.h"
@@ -13,6 +12,7 @@
 typedef struct fo_limits fo_limits;
 typedef struct fo_plan fo_plan;
 typedef struct fo_merge_plan fo_merge_plan;
+typedef struct fo_head fo_head;  // core/head/job.h
 
 typedef struct {
   int device;
@@ -24,7 +24,8 @@ typedef struct {
 typedef bool fo_head_step(const fo_head* head, const fo_launch* launch, fo_error* error);
 typedef struct {
   fo_head_step *list_tokens, *open_rows, *make_exponentials, *close_rows, *repeat_exponentials;
-  fo_head_step *make_pulls, *finish_rows, *add_to_weight_sum, *share_bias;
+  fo_head_step *take_later_indices, *smooth_exponentials, *make_pulls, *finish_rows,
+      *add_to_weight_sum;
 } fo_head_steps;
 
 typedef struct {

@@ -5,11 +5,13 @@
 #include "core/head/job.h"
 
 typedef struct {
-  int64_t tokens, classes, hidden;
-  bool differentiates;  // so E is stored
-  bool has_entropy;
-  int64_t limit;           // in bytes
-  int64_t gradient_bytes;  // of the weight's, if E may lie in it
+  int64_t tokens, classes, hidden, picks;
+  bool differentiates;       // so E is stored
+  int tile_fields;           // that are wanted
+  int64_t weighted_columns;  // see fo_head_job
+  int64_t limit;             // in bytes
+  int64_t block_tokens;      // for chunks to end with if they can, or 0
+  int64_t kept_bytes;        // if E's place is given
   int workers;
 } fo_head_demand;
 
@@ -17,5 +19,8 @@ typedef struct {
 bool fo_head_fits(const fo_head_demand* demand);
 
 fo_head_plan fo_plan_head(const fo_head_demand* demand);
+
+// Of E, for that many bands.
+int64_t fo_exponentials_bytes(int64_t classes, int bands);
 
 #endif

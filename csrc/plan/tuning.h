@@ -158,12 +158,12 @@ enum {
 
 // The fused head: plan/head.c.
 enum {
-  // Bands of tokens, or for the weight's gradient of classes, that share the other operand in L2.
-  FO_HEAD_LOGITS_GROUP = 16,
-  FO_HEAD_PULL_GROUP = 8,
-  FO_HEAD_WEIGHT_GROUP = 16,
+  // The bands that share the other operand in L2. Of hidden states, these bytes stay there.
+  FO_HEAD_RESIDENT_BYTES = 16 << 20,
+  // Operands that only pass through are read least by a square of tiles, which has this side.
+  FO_HEAD_SQUARE_GROUP = 8,
   // What a step of a tile costs beyond its width, in columns.
-  FO_HEAD_TILE_OVERHEAD = 8,
+  FO_HEAD_TILE_OVERHEAD = 24,
   // A part of the pulls' depth costs about this many steps more, for writing and reading its sums.
   FO_HEAD_SPLIT_STEPS = 12,
   FO_HEAD_MOST_SPLITS = 32,
@@ -172,6 +172,15 @@ enum {
   FO_HEAD_SUMS_BYTES = 60 << 20,
   // Each chunk rounds a bf16 sum of the weight's gradient twice.
   FO_HEAD_CHUNKS_IN_BF16 = 5,
+  // A running sum has three bits more and rounds once, so this many cost one rounding to bf16.
+  FO_HEAD_CHUNKS_RUNNING = 128,
+  // The steps that a tile's tensor cores idle for while either is added to, unless it takes turns.
+  FO_HEAD_ADD_STEPS = 3,
+  FO_HEAD_RUNNING_STEPS = 5,
+  // Each index after the first reads a row of the weight. Past both limits, stored logits cost
+  // less.
+  FO_HEAD_FEW_PICKS = 64,
+  FO_HEAD_CLASSES_A_PICK = 512,
   // Smoothing sums the weight's rows in parts of this many, so that they fill the chip.
   FO_HEAD_MASS_CLASSES = 1024,
 };

@@ -129,8 +129,8 @@ FO_FASTCALL(fo_py_linear_workspace) {
       !fo_close_host(&h, fo_linear_workspace(&b.call, &h.host, &needs, &h.error))) {
     return NULL;
   }
-  return Py_BuildValue("LLL", (long long)needs.bytes, (long long)needs.least_limit,
-                       (long long)needs.kept_bytes);
+  return Py_BuildValue("LLNL", (long long)needs.bytes, (long long)needs.least_limit,
+                       PyBool_FromLong(needs.is_fused), (long long)needs.kept_bytes);
 }
 
 FO_FASTCALL(fo_py_linear) {

@@ -10,16 +10,28 @@
 namespace fo {
 
 inline void prefetch_near(const void*) {}
+inline void prefetch_run(const char* global, int bytes) { check_access(global, bytes, 16); }
 
-inline char* element_of(const fo_matrix& matrix, int64_t row, int64_t column) {
-  if (row >= matrix.rows || column >= matrix.columns) return nullptr;
-  return matrix.data + row * matrix.row_step + column * matrix.column_step;
-}
+struct Oriented {
+  fo_matrix matrix;
+  bool is_flipped;
+  int slab_rows;  // 0 unless it lies in slabs
+
+  char* at(int row, int column) const {
+    if (is_flipped) std::swap(row, column);
+    if (slab_rows != 0) {
+      if (row >= slab_rows) report("a row past its slab");
+      row = fo_row_in_slabs(slab_rows, row, column), column %= FO_STEP;
+    }
+    if (row >= matrix.rows || column >= matrix.columns) return nullptr;
+    return matrix.data + row * matrix.row_step + column * matrix.column_step;
+  }
+};
 
 // Each row of the product's operand as floats, with zeros past the matrix's edges.
-inline void read_operand(const fo_matrix& operand, int row, const fo_tile& tile, float* values) {
+inline void read_operand(const Oriented& operand, int row, const fo_tile& tile, float* values) {
   for (int k = 0; k < tile.steps * FO_STEP; ++k) {
-    const char* at = element_of(operand, row, tile.first_step * FO_STEP + k);
+    const char* at = operand.at(row, tile.first_step * FO_STEP + k);
     values[k] = at ? widen(*reinterpret_cast<const BFloat*>(at)) : 0;
   }
 }
@@ -40,15 +52,16 @@ inline float dot_product(const float* a, const float* b, int count) {
 }
 
 struct Writer {
-  fo_matrix result;
+  Oriented result;
 
   template <class T, int kWidth, class ValueAt>
   void write(int row, int column, bool adds, ValueAt value_at) const {
-    if (result.dtype != (sizeof(T) == 2 ? FO_BF16 : FO_F32)) report("a result of another dtype");
+    if (result.matrix.dtype != (sizeof(T) == 2 ? FO_BF16 : FO_F32))
+      report("a result of another dtype");
     const Place place = {row, column, 0, 0};
     for (int i = 0; i < kWidth / 2; ++i) {
       const float value = widen(round_to<T>(value_at(i)));
-      char* to = element_of(result, place.row(Place::half_of(i)), place.column(i));
+      char* to = result.at(place.row(Place::half_of(i)), place.column(i));
       if (to) store(to, round_to<T>(adds ? widen(load<T>(to)) + value : value));
     }
   }
@@ -66,7 +79,7 @@ struct Writer {
 
 // A block is one warpgroup here, which takes all four pieces of its tiles.
 template <class Shape, class Epilogue>
-void take_tiles(const fo_matrix& left, const fo_matrix& right, Writer writer,
+void take_tiles(const Oriented& left, const Oriented& right, Writer writer,
                 const Epilogue& epilogue, int workers) {
   static std::vector<float> lefts, rights;
   const fo_tiling tiling = epilogue.tiling();
@@ -87,29 +100,30 @@ void take_tiles(const fo_matrix& left, const fo_matrix& right, Writer writer,
     for (int piece = 0; piece < FO_BAND / kPieceRows; ++piece) {
       const Place place = place_of<Shape>(tile, piece);
       float sums[Shape::kWidth / 2] = {};
-      epilogue.start(place, sums);
+      const auto held = epilogue.start(place, sums);
       for (int i = 0; i < Shape::kWidth / 2; ++i) {
         sums[i] += dot_product(&lefts[place.row(Place::half_of(i)) % FO_BAND * depth],
                                &rights[(place.column(i) - place.first_column) * depth], depth);
       }
-      epilogue.finish(place, sums, writer);
+      epilogue.finish(place, sums, writer, held);
     }
   }
 }
 
 template <class Shape, class Epilogue>
-bool launch_product(const Matrices& m, const Epilogue& epilogue, int workers, const fo_launch&,
-                    fo_error* error) {
+bool launch_product(const Matrices& m, const Epilogue& epilogue, const Workers& workers,
+                    const fo_launch&, fo_error* error) {
   for (const fo_matrix& matrix : {m.left, m.right, m.result}) {
     if (!matrix.data ||
         (fo_has_dense_rows(matrix) && (uintptr_t(matrix.data) | matrix.row_step) % 16 == 0))
       continue;
     return fo_fail(error, FO_ERROR_DEVICE, "emulator: a matrix that the copy engine can't take");
   }
-  const fo_matrix left = Shape::kLeftFlipped ? fo_transposed(m.left) : m.left;
-  const fo_matrix right = Shape::kRightFlipped ? fo_transposed(m.right) : m.right;
-  return run_grid([&] { take_tiles<Shape>(left, right, {m.result}, epilogue, workers); },
-                  {workers, 4 * FO_WARP, 0, 1, false}, error);
+  const Oriented left = {m.left, Shape::kLeftFlipped, Shape::kReadsSlabs ? m.slab_rows : 0};
+  const Oriented right = {m.right, Shape::kRightFlipped, 0};
+  const Writer writer = {{m.result, false, Shape::kReadsSlabs ? 0 : m.slab_rows}};
+  return run_grid([&] { take_tiles<Shape>(left, right, writer, epilogue, workers.count); },
+                  {workers.count, 4 * FO_WARP, 0, 1, false}, error);
 }
 
 }  // namespace fo

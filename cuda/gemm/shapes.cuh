@@ -1,8 +1,8 @@
 // What a product's main loop and its epilogue agree on.
 //
 // An epilogue is a struct with tiling(), which the device works out; start(place, sums), which may
-// give a piece's sums other first values than 0; and finish(place, sums, writer). Whole warps call
-// both.
+// give a piece's sums other first values than 0; and finish(place, sums, writer, what start
+// returned). Whole warps call both.
 #pragma once
 
 #include "device/packs.cuh"
@@ -22,7 +22,11 @@ struct ProductShape {
   static constexpr int kWidth = kWidth_;
   static constexpr bool kTurns = kTurns_, kLeftFlipped = kLeftFlipped_,
                         kRightFlipped = kRightFlipped_;
+  // E is the one matrix in slabs: the first product's result, and the left operand of the others.
+  static constexpr bool kReadsSlabs = kRightFlipped_;
 };
+
+struct NothingHeld {};
 
 constexpr int kPieceRows = 64;
 constexpr int kWarpRows = 16;
@@ -38,6 +42,7 @@ struct Place {
   }
   static FO_DEVICE constexpr int offset_of(int sum) { return sum / 4 * 8 + sum % 2; }
   static FO_DEVICE constexpr int half_of(int sum) { return sum / 2 % 2; }
+  static FO_DEVICE constexpr int sum_at(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }
 };
 
 // `piece` counts the four of a tile.
@@ -50,6 +55,14 @@ FO_DEVICE Place place_of(const fo_tile& tile, int piece) {
 // Their rows are dense, and start on multiples of 16 bytes. The result may have no data.
 struct Matrices {
   fo_matrix left, right, result;
+  int slab_rows;
+};
+
+struct Workers {
+  int count;  // pairs of blocks
+  // See hopper/pace.cuh. Null lets each go at its own pace.
+  int32_t* progress;
+  int most_lead;
 };
 
 }  // namespace fo

@@ -102,8 +102,8 @@ def from_head(
         )
         written = Results(*map(capsule, results))
         given = call.stream, states.capsule, checked.exported, checked.vocabulary, written
-        size, _, kept = _C.linear_workspace(None, *given, loop)
-        if skip_ignored and kept == 0:  # the fused head skips them without a wait
+        size, _, is_fused, _ = _C.linear_workspace(None, *given, loop)
+        if skip_ignored and not is_fused:  # the fused head skips them without a wait
             is_counted = checked.tokens.indices != tokens.ignore_index
             rows = call.view_own("rows", library.flatnonzero(is_counted))
             loop = loop._replace(rows=rows.capsule)

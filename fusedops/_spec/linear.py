@@ -52,6 +52,15 @@ class Loop(NamedTuple):
     kept: Any = None
 
 
+class Needs(NamedTuple):
+    """See fo_linear_needs in the same file."""
+
+    bytes: int
+    least_limit: int
+    is_fused: bool
+    kept_bytes: int
+
+
 def workspace_limit(max_workspace_bytes: Any) -> int:
     if max_workspace_bytes is None:
         return DEFAULT_WORKSPACE_BYTES

@@ -1,86 +1,23 @@
-"""The fused head: bf16 on Hopper, and in the emulator. Its logits are never rounded, so its bounds
-against float64 are fixed, and far below PyTorch's own error."""
+"""The fused head: bf16 on Hopper, and in the emulator."""
 
 import contextlib
 import math
 
 import pytest
 import torch
+from head_oracle import BAND, BF16, IN_NORM, assert_gradient, check, problem, room_for
 from inputs import relaid
 from linear_oracle import head
-from meters import counting_products
-from token_oracle import loss_of, stats_of, targets
-from torch.nn import functional
+from meters import counting_products, peak_bytes
+from token_oracle import targets
 from torch.utils.checkpoint import checkpoint
 
 import fusedops
-from fusedops import _C
-
-BF16 = torch.bfloat16
-BAND = 256
-IN_NORM, IN_EACH_ROW = 4e-3, 1e-2
-UNDERFLOW = 1e-33  # a smaller row comes from probabilities that fp32 flushes to 0
 
 
 @pytest.fixture
-def device(kernel_device):
-    if kernel_device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    if kernel_device == "cuda" and "90" not in _C.CUDA_ARCHITECTURES:
-        pytest.skip("needs a build for sm_90")
-    return kernel_device
-
-
-def room_for(bands, weight):
-    classes, hidden = weight.shape
-    return int((bands + 0.5) * BAND * (2.1 * (classes + 64) + 6 * hidden + 256))
-
-
-def assert_gradient(actual, expected, name, terms=None):
-    """A class's row sums over tokens, whose terms may cancel. `terms` has their norm."""
-    error = (actual.double() - expected).flatten(0, -2) if actual.ndim > 1 else actual - expected
-    assert error.norm() <= IN_NORM * expected.norm(), name
-    if actual.ndim > 1:
-        sizes = expected.flatten(0, -2).norm(dim=1)
-        least = (sizes.median() / 2 if terms is None else terms) if name == "weight" else 1e-36
-        assert (error.norm(dim=1) <= IN_EACH_ROW * sizes.clamp(min=least)).all(), name
-
-
-def check(operands, index, *, stats=False, used=slice(None), atol=2e-5, limit=None, **options):
-    """`used` are the results that get an upstream gradient. Returns the results and gradients."""
-    function = fusedops.linear_token_logprobs if stats else fusedops.linear_cross_entropy
-    ours = {"max_workspace_bytes": limit, **({} if stats else {"dtype": torch.float32})}
-    results = function(*operands[:2], index, linear_bias=operands[2], **ours, **options)
-    results = [each for each in results if each is not None] if stats else [results]
-
-    rounded = [operands[0].to(BF16), operands[1].to(BF16), operands[2]]
-    exact = [None if x is None else x.detach().double().requires_grad_() for x in rounded]
-    states = exact[0] if stats else torch.where((index == -100)[..., None], 0, exact[0])
-    options = {key: x.double() if torch.is_tensor(x) else x for key, x in options.items()}
-    logits = functional.linear(states, *exact[1:])
-    wanted = (stats_of if stats else loss_of)(logits, index, **options)
-    wanted = wanted if stats else [wanted]
-    torch.testing.assert_close([x.double() for x in results], wanted, rtol=2e-5, atol=atol)
-
-    places = [i for i, each in enumerate(operands) if each is not None and each.requires_grad]
-    if not places:
-        return results
-    # A power of two, or a mean's gradient would be rounded again.
-    upstream = [torch.randn_like(x) if x.ndim else x.new_tensor(-2) for x in results[used]]
-    found = torch.autograd.grad(results[used], [operands[i] for i in places], upstream)
-    *expected, of_logits = torch.autograd.grad(
-        wanted[used], [*(exact[i] for i in places), logits], [each.double() for each in upstream]
-    )
-    terms = (of_logits * states.detach().norm(dim=-1, keepdim=True)).flatten(0, -2).norm(dim=0)
-    for i, actual, truth in zip(places, found, expected, strict=True):
-        assert actual.dtype == operands[i].dtype
-        assert_gradient(actual, truth, ["input", "weight", "bias"][i], terms + UNDERFLOW)
-    return [*results, *found]
-
-
-def problem(device, tokens=(300,), hidden=72, classes=403, bias=True, ignored=0.0):
-    operands = head(tokens, hidden, classes, BF16, device, bias)
-    return operands, targets(tokens, classes, device, ignored=ignored)
+def device(head_device):
+    return head_device
 
 
 @pytest.mark.sanitize
@@ -102,6 +39,10 @@ OPTIONS = [
     {"softcap": 500.0, "reduction": "none"},
     {"label_smoothing": 0.2},
     {"label_smoothing": 0.1, "weight": True, "scale": 2.0, "reduction": "none"},
+    {"label_smoothing": 0.3, "softcap": 2.0, "weight": True, "scale": -1.5},
+    {"label_smoothing": 0.1, "softcap": 30.0, "reduction": "none"},
+    {"label_smoothing": 0.1, "softcap": 43.0, "scale": 20.0, "atol": 2e-4},
+    {"label_smoothing": 0.1, "softcap": 80.0, "scale": 20.0, "atol": 2e-4},
 ]
 
 
@@ -194,18 +135,43 @@ def test_checkpointing_holds_no_workspace(device):
         assert_gradient(actual, expected.double(), name)
 
 
-def test_many_chunks_sum_the_weight_in_fp32(device):
-    operands, target = problem(device, (12 * BAND,), 8, 40)
+@pytest.mark.sanitize
+@pytest.mark.parametrize("hidden", [8, 104, 248, 424])
+def test_many_chunks_keep_a_running_sum(device, hidden):
+    """Class 0 is rare until the last chunks, and class 1 stays far below fp16's range."""
+    operands, target = problem(device, (8 * BAND,), hidden, 40, ignored=0.2)
+    operands[2].detach()[:2] = -25
+    target.masked_fill_((target == 0) | (target == 1), 2)[6 * BAND] = 0
     check(operands, target, limit=room_for(1, operands[1]))
 
 
-@pytest.mark.sanitize
-def test_a_small_workspace_borrows_the_weights_gradient(device):
-    classes, hidden = 128, 2 * BAND
-    (input, weight, _), target = problem(device, (6 * BAND,), hidden, classes, bias=False)
-    with counting_products() as products:
-        check([input.detach(), weight, None], target, limit=2 * BAND * (6 * hidden + 64))
-    assert len(products) == 2 * 3
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunks", [128, 129])
+def test_the_most_chunks_that_a_running_sum_takes(chunks):
+    operands, target = problem("cuda", (chunks * BAND,), 520, 3000)
+    check(operands, target, limit=room_for(1, operands[1]))
+
+
+@pytest.mark.gpu
+def test_a_small_workspace_is_all_that_is_held():
+    (input, weight, _), target = problem("cuda", (8192,), 1024, 32_000, bias=False)
+    limit = room_for(2, weight)
+    held = peak_bytes(
+        lambda: fusedops.linear_cross_entropy(input, weight, target, max_workspace_bytes=limit)
+    )
+    assert held <= input.nbytes + weight.nbytes + limit + 2**20
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+@pytest.mark.parametrize("hidden", [176, 184, 192, 200, 216, 224, 248, 256])
+def test_each_width_adds_its_chunks(device, hidden, dtype):
+    """The bias's gradient takes eight columns more, which at 256 are a tile of their own."""
+    operands, target = (
+        head((BAND + 9,), hidden, 24, dtype, device),
+        targets((BAND + 9,), 24, device),
+    )
+    with torch.autocast(device, BF16):
+        check(operands, target, limit=room_for(1, operands[1]))
 
 
 @pytest.mark.sanitize

@@ -165,7 +165,9 @@ def test_a_workspace_of_another_size_is_refused():
     input, weight, _ = head((3,), 4, 5)
     real = _C.linear_workspace
     with (
-        mock.patch.object(_C, "linear_workspace", lambda *args: (real(*args)[0] - 256, 0, 0)),
+        mock.patch.object(
+            _C, "linear_workspace", lambda *args: (real(*args)[0] - 256, 0, False, 0)
+        ),
         pytest.raises(RuntimeError, match="the workspace that it asked for"),
     ):
         fusedops.linear_cross_entropy(input, weight, targets((3,), 5))

@@ -72,6 +72,20 @@ def test_ranks_that_differ(tmp_path, backend, device, size):
     assert run_together(commands, tmp_path).count("checks passed") == size
 
 
+def test_the_fused_head_across_ranks(tmp_path, head_device):
+    program = [
+        sys.executable,
+        "-m",
+        "ranks.main",
+        "gloo",
+        head_device,
+        str(tmp_path / "store"),
+        "2",
+    ]
+    printed = run_together([[*program, str(rank), "fused_head"] for rank in range(2)], tmp_path)
+    assert printed.count("checks passed") == 2
+
+
 def test_a_mesh_of_two_dims(tmp_path):
     program = [sys.executable, "-m", "ranks.main", "gloo", "cpu", str(tmp_path / "store"), "4"]
     printed = run_together([[*program, str(rank), "dtensors"] for rank in range(4)], tmp_path)

@@ -1,9 +1,9 @@
 // How the fused head cuts its tokens into chunks, and its products into tiles: for C and CUDA
-// alike. Only the device knows how many tokens are counted, so kernels work these out for
-// themselves.
+// alike. Only the device knows how many tokens are counted, so it works these out for itself.
 #ifndef FUSEDOPS_CORE_HEAD_TILES_H
 #define FUSEDOPS_CORE_HEAD_TILES_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #ifdef __CUDACC__
@@ -16,15 +16,27 @@ enum {
   FO_BAND = 256,          // the rows of a tile, which two blocks share
   FO_MOST_BANDS = 64,     // in a chunk, so that a set of them is one word
   FO_STEP = 64,           // of a product's depth
+  FO_FACTOR_COLUMNS = 8,  // that the bias's gradient adds to the hidden states: one pack
   FO_LOGITS_WIDTH = 192,  // the widest tile whose sums one warpgroup can hold
 };
 
+// That the gradient products are compiled for, so that any hidden size wastes few columns. The
+// weight's gradient takes those up to FO_LOGITS_WIDTH in turns.
+#define FO_GRADIENT_WIDTHS(X) X(256) X(232) X(224) X(208) X(200) X(192)
+
 FO_ANYWHERE int fo_tiles_over(int extent, int size) { return (extent + size - 1) / size; }
+
+// A matrix in slabs has FO_STEP columns: the first FO_STEP of every row, then the next of every
+// row, and so on. So whichever way a product reads it, a box is one run of memory.
+FO_ANYWHERE int fo_row_in_slabs(int slab_rows, int row, int column) {
+  return column / FO_STEP * slab_rows + row;
+}
 
 // A chunk's place among the counted tokens. Its products take whole bands.
 typedef struct {
   int64_t first;
   int rows, bands;
+  bool is_last;
 } fo_span;
 
 // As few chunks of up to `most_bands` as hold the tokens, and as even as can be: each pays for a
@@ -34,7 +46,7 @@ FO_ANYWHERE fo_span fo_chunk_span(int64_t counted, int most_bands, int64_t index
   const int64_t bands = counted > 0 ? (counted + FO_BAND - 1) / FO_BAND : 1;
   const int64_t chunks = (bands + most_bands - 1) / most_bands;
   const int64_t each = (bands + chunks - 1) / chunks;
-  fo_span span = {index * each * FO_BAND, 0, 0};
+  fo_span span = {index * each * FO_BAND, 0, 0, index == chunks - 1};
   if (index >= chunks) return span;
   span.bands = (int)(bands - index * each < each ? bands - index * each : each);
   const int64_t room = (int64_t)span.bands * FO_BAND;

@@ -1,81 +1,5 @@
-// The route on the fused head: which calls take it, and the order of its steps. See
-// core/head/job.h.
-#include <float.h>
-
+// The order of the fused head's steps. See core/head/job.h.
 #include "ops/linear/loop.h"
-
-// A kept E must lie as forward left it.
-static int64_t bytes_to_borrow(const fo_loop* loop) {
-  const fo_tensor* gradient = loop->call->of_weight;
-  if (!gradient || gradient->dtype != FO_BF16 || loop->call->kept) return 0;
-  return loop->classes * loop->hidden * fo_itemsize(FO_BF16);
-}
-
-static fo_head_demand demand_of(const fo_loop* loop, bool differentiates) {
-  return (fo_head_demand){loop->tokens,
-                          loop->classes,
-                          loop->hidden,
-                          differentiates,
-                          fo_traits_of(loop->call->tokens.options.form).has_entropy,
-                          loop->call->limit,
-                          bytes_to_borrow(loop),
-                          loop->fused.plan.workers};
-}
-
-// One of another dtype is copied anyway.
-static bool suits_copy_engine(const fo_tensor* weight) {
-  const fo_matrix m = fo_matrix_of(weight);
-  const bool is_aligned = ((uintptr_t)m.data | (uintptr_t)m.row_step) % FO_VECTOR_BYTES == 0;
-  return m.dtype != FO_BF16 || (fo_has_dense_rows(m) && is_aligned && m.row_step > 0);
-}
-
-// Forward and backward must agree, so it asks nothing that only one of them knows.
-static bool suits_fused_head(const fo_loop* loop) {
-  const fo_linear_call* call = loop->call;
-  const fo_token_call* tokens = &call->tokens;
-  // Under a cap, smoothing is no longer linear in the weight.
-  const bool has_usual_options = !tokens->scale && tokens->scale_number >= FLT_MIN &&
-                                 loop->picks == 1 && tokens->options.details == 0 &&
-                                 (tokens->options.smoothing == 0 || tokens->options.softcap == 0);
-  const fo_head_demand demand = demand_of(loop, true);
-  return call->dtype == FO_BF16 && loop->stats_dtype == FO_F32 && call->ranks == 0 &&
-         has_usual_options && suits_copy_engine(call->weight) && fo_head_fits(&demand);
-}
-
-fo_head_plan fo_plan_fused(const fo_loop* loop, bool differentiates) {
-  const fo_head_demand demand = demand_of(loop, differentiates);
-  return fo_plan_head(&demand);
-}
-
-int64_t fo_kept_bytes(const fo_loop* loop) {
-  const int size = fo_itemsize(FO_BF16);
-  return (int64_t)fo_plan_fused(loop, true).most_bands * FO_BAND * fo_padded(loop->classes, size) *
-         size;
-}
-
-bool fo_choose_route(fo_loop* loop) {
-  const fo_linear_call* call = loop->call;
-  if (loop->backend->head && suits_fused_head(loop)) {
-    fo_limits limits;
-    if (!fo_usable_limits(loop->host, loop->backend, call->input->device.index, &limits,
-                          loop->error))
-      return false;
-    loop->fused.plan.workers = limits.multiprocessors / 2;
-    loop->is_fused = limits.runs_head && limits.max_cluster > 1 && loop->fused.plan.workers > 0;
-  }
-  if (!loop->is_fused) {
-    const bool forms = loop->differentiates && !call->is_backward;
-    return !forms || fo_is_reduced(call->tokens.options.form) ||
-           fo_fail(loop->error, FO_ERROR_ARGUMENT,
-                   "this call is malformed: expected a mean or a sum");
-  }
-  loop->with_every_token = *call;
-  loop->with_every_token.rows = NULL;
-  loop->call = &loop->with_every_token;
-  loop->taken = loop->tokens;
-  const int64_t kept_bytes = call->kept ? fo_kept_bytes(loop) : 0;
-  return !call->kept || fo_check_bytes(call->kept, kept_bytes, call->input, loop->error);
-}
 
 static bool run(const fo_loop* loop, fo_head_step* step, const fo_head* head) {
   const fo_launch launch = fo_start_job(loop);
@@ -90,79 +14,140 @@ static bool multiply(const fo_loop* loop, fo_head_step* step, const fo_head* hea
 }
 
 static bool sum_columns(const fo_loop* loop, fo_matrix values, const float* factors,
-                        fo_matrix total, bool accumulates) {
-  return fo_sum_columns(loop, &(fo_column_sum_job){values, total, accumulates, factors});
+                        fo_matrix total) {
+  return fo_sum_columns(loop, &(fo_column_sum_job){values, total, false, factors});
+}
+
+static bool stage_class_weights(const fo_loop* loop) {
+  const fo_token_call* tokens = &loop->call->tokens;
+  const fo_matrix staged = loop->fused.class_weights;
+  if (!tokens->class_weight) return fo_fill(loop, staged, 1);
+  const fo_matrix all = fo_matrix_of(tokens->class_weight);
+  return fo_copy(loop, fo_columns_of(all, tokens->options.first_class, loop->classes), staged);
 }
 
 static bool stage_head(const fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const fo_fused* fused = &loop->fused;
-  if (!fo_copy(loop, fo_matrix_of(call->weight), loop->weight) ||
-      !fo_copy(loop, fo_matrix_of(call->bias), fused->bias))
-    return false;
-  if (!fused->job.class_weights) return true;
-  const fo_tensor* given = call->tokens.class_weight;
-  return (given ? fo_copy(loop, fo_matrix_of(given), fused->class_weights)
-                : fo_fill(loop, fused->class_weights, 1)) &&
-         sum_columns(loop, loop->weight, fused->job.class_weights, fused->weight_mass_parts,
-                     false) &&
-         sum_columns(loop, fused->weight_mass_parts, NULL, fused->weight_mass, false);
+  return fo_copy(loop, fo_matrix_of(call->weight), loop->weight) &&
+         fo_copy(loop, fo_matrix_of(call->bias), fused->bias) &&
+         (!fused->job.class_weights || stage_class_weights(loop)) &&
+         (!fused->job.weight_mass ||
+          (sum_columns(loop, loop->weight, fused->job.class_weights, fused->weight_mass_parts) &&
+           sum_columns(loop, fused->weight_mass_parts, NULL, fused->weight_mass)));
 }
 
-static bool make_exponentials(const fo_loop* loop, fo_head* head) {
-  const fo_linear_call* call = loop->call;
+static bool take_later_indices(const fo_loop* loop, const fo_head* head) {
+  return loop->picks == 1 || run(loop, loop->backend->head->take_later_indices, head);
+}
+
+// Leaves the tokens' partial states, and if it is `for_gradients` what these need of the logits.
+static bool take_states(const fo_loop* loop, fo_head head, bool for_gradients) {
   const fo_head_steps* steps = loop->backend->head;
-  fo_head_job* job = &head->job;
-  if (!run(loop, steps->open_rows, head)) return false;
-  if (call->is_backward) {
-    const bool is_kept = call->kept && job->index == 0 && !job->slopes;
-    return is_kept || multiply(loop, steps->make_exponentials, head, job->states);
-  }
-  if (!loop->differentiates && job->index > 0) job->exponentials.data = NULL;
-  return multiply(loop, steps->make_exponentials, head, job->states) &&
-         run(loop, steps->close_rows, head) &&
-         (!job->exponentials.data || run(loop, steps->repeat_exponentials, head));
+  fo_head_job* job = &head.job;
+  if (!for_gradients) job->exponentials.data = NULL, job->fields[FO_TILE_SCALE_TERM] = NULL;
+  return run(loop, steps->open_rows, &head) &&
+         multiply(loop, steps->make_exponentials, &head, job->states) &&
+         run(loop, steps->close_rows, &head) && take_later_indices(loop, &head) &&
+         (!for_gradients || run(loop, steps->repeat_exponentials, &head));
 }
 
 static bool add_to_weight_sum(const fo_loop* loop, const fo_head* head) {
   const fo_head_job* job = &head->job;
-  return (!job->shares ||
-          sum_columns(loop, job->states, job->shares, loop->fused.states_mass, false)) &&
-         multiply(loop, loop->backend->head->add_to_weight_sum, head,
-                  fo_transposed(job->exponentials));
-}
-
-static bool add_to_bias_sum(const fo_loop* loop, const fo_head* head) {
-  const fo_head_job* job = &head->job;
-  return sum_columns(loop, job->exponentials, job->factors, loop->bias_sum, job->index > 0) &&
-         (!job->shares || run(loop, loop->backend->head->share_bias, head));
+  fo_head_step* step = loop->backend->head->add_to_weight_sum;
+  return (!job->shares || sum_columns(loop, job->weighted, job->shares, loop->fused.states_mass)) &&
+         (loop->call->of_weight ? multiply(loop, step, head, fo_transposed(job->exponentials))
+                                : run(loop, step, head));
 }
 
 static bool add_gradients(const fo_loop* loop, const fo_head* head) {
+  const fo_head_steps* steps = loop->backend->head;
+  const fo_head_job* job = &head->job;
+  return (!loop->call->of_input || multiply(loop, steps->make_pulls, head, job->exponentials)) &&
+         run(loop, steps->finish_rows, head) &&
+         (!job->weighted.data || add_to_weight_sum(loop, head));
+}
+
+// Once the tokens' stats are known.
+static bool add_gradients_anew(const fo_loop* loop, fo_head head) {
   const fo_linear_call* call = loop->call;
   const fo_head_steps* steps = loop->backend->head;
-  return (!call->of_input || multiply(loop, steps->make_pulls, head, head->job.exponentials)) &&
-         run(loop, steps->finish_rows, head) &&
-         (!call->of_weight || add_to_weight_sum(loop, head)) &&
-         (!call->of_bias || add_to_bias_sum(loop, head));
+  fo_head_job* job = &head.job;
+  job->sums = NULL;
+  job->is_whole =
+      (call->is_backward && call->tokens.entropy) || loop->picks > 1 || fo_smooths_under_cap(loop);
+  const bool is_kept = call->kept && job->index == 0 && !job->is_whole && !call->of_scale;
+  return run(loop, steps->open_rows, &head) &&
+         (is_kept || multiply(loop, steps->make_exponentials, &head, job->states)) &&
+         take_later_indices(loop, &head) && add_gradients(loop, &head);
+}
+
+// From here on, `head` reads the stats of all ranks.
+static bool join_ranks(fo_loop* loop, fo_head* head) {
+  const fo_chunk range = {head->job.first_token, head->job.end_token - head->job.first_token};
+  return fo_merge_ranks(loop, range, fo_in_chunk(loop->chunk_stats, range)) &&
+         fo_describe_merged_tokens(loop, &head->tokens);
+}
+
+typedef bool chunk_step(fo_loop* loop, const fo_head* head);
+
+static bool states_alone(fo_loop* loop, const fo_head* head) {
+  return take_states(loop, *head, loop->call->kept && head->job.index == 0);
+}
+
+static bool gradients_alone(fo_loop* loop, const fo_head* head) {
+  return add_gradients_anew(loop, *head);
+}
+
+static bool states_and_gradients(fo_loop* loop, const fo_head* head) {
+  const bool smooths = fo_smooths_under_cap(loop);
+  const bool is_made_twice =
+      smooths && (loop->call->of_scale || head->job.softcap > FO_LARGEST_SMOOTHED_CAP);
+  fo_head known = *head;
+  if (!take_states(loop, *head, !is_made_twice) ||
+      (loop->call->ranks > 0 && !join_ranks(loop, &known)))
+    return false;
+  if (is_made_twice) return add_gradients_anew(loop, known);
+  known.job.is_whole = smooths;
+  return (!smooths || run(loop, loop->backend->head->smooth_exponentials, &known)) &&
+         add_gradients(loop, &known);
 }
 
 // The host launches as many chunks as it would take with no token ignored. The spare ones end at
 // once.
-bool fo_run_fused(const fo_loop* loop) {
-  const fo_linear_call* call = loop->call;
-  const fo_linear_callbacks* callbacks = call->callbacks;
-  if (call->is_backward && !loop->differentiates) return true;
-  fo_head head = {.job = loop->fused.job, .plan = loop->fused.plan, .input = loop->input};
-  if (!fo_describe_all_tokens(loop, &head.tokens) || !stage_head(loop) ||
-      !run(loop, loop->backend->head->list_tokens, &head))
-    return false;
-  for (; head.job.index < head.plan.chunks; ++head.job.index) {
-    if (!fo_called_back(loop, callbacks->may_continue(callbacks)) ||
-        !make_exponentials(loop, &head) || (loop->differentiates && !add_gradients(loop, &head))) {
-      return false;
+static bool run_chunks(fo_loop* loop, fo_head* head, chunk_step* step) {
+  const fo_linear_callbacks* callbacks = loop->call->callbacks;
+  fo_head_job* job = &head->job;
+  for (int64_t first = 0; first < loop->tokens; first += head->plan.range_tokens) {
+    job->first_token = (int)first;
+    job->end_token = (int)fo_min(first + head->plan.range_tokens, loop->tokens);
+    job->is_last_range = job->end_token == loop->tokens;
+    if (!run(loop, loop->backend->head->list_tokens, head)) return false;
+    for (job->index = 0; job->index < head->plan.chunks; ++job->index) {
+      if (!fo_called_back(loop, callbacks->may_continue(callbacks)) || !step(loop, head))
+        return false;
     }
   }
-  return fo_copy(loop, head.job.weight_sum, fo_matrix_of(call->of_weight)) &&
+  return true;
+}
+
+static bool run_passes(fo_loop* loop, fo_head* head) {
+  const fo_linear_call* call = loop->call;
+  if (!loop->differentiates && !call->of_scale)
+    return call->is_backward || run_chunks(loop, head, states_alone);
+  if (call->is_backward) return run_chunks(loop, head, gradients_alone);
+  if (call->ranks == 0 || head->plan.holds_blocks)
+    return run_chunks(loop, head, states_and_gradients);
+  // A chunk can't hold a block until the others' states come, so E is made twice.
+  return run_chunks(loop, head, states_alone) && join_ranks(loop, head) &&
+         run_chunks(loop, head, gradients_alone);
+}
+
+bool fo_run_fused(fo_loop* loop) {
+  const fo_linear_call* call = loop->call;
+  fo_head head = {.job = loop->fused.job, .plan = loop->fused.plan, .input = loop->input};
+  return fo_describe_all_tokens(loop, &head.tokens) && stage_head(loop) &&
+         run_passes(loop, &head) &&
+         fo_copy(loop, head.job.weight_sum, fo_matrix_of(call->of_weight)) &&
          fo_copy(loop, loop->bias_sum, fo_matrix_of(call->of_bias));
 }

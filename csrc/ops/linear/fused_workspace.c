@@ -6,84 +6,97 @@ static void* reserve_items(fo_arena* a, int64_t count, size_t size) {
   return fo_reserve(a, count, (int64_t)size, FO_BOOL).data;
 }
 
-// One row of floats for each class, with room for the last tile to read past them.
-static fo_matrix reserve_for_classes(fo_arena* a, const fo_loop* loop) {
-  return fo_reserve_pitched(a, 1, loop->classes, loop->classes + FO_BAND, FO_F32);
+// One row of floats, with room for the last tile to read past them.
+static fo_matrix reserve_past_last_tile(fo_arena* a, int64_t count) {
+  return fo_reserve_pitched(a, 1, count, count + FO_BAND, FO_F32);
 }
 
-static void lay_out_chunk(fo_arena* a, fo_loop* loop) {
+static void lay_out_rows(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
-  const fo_head_plan* plan = &loop->fused.plan;
   fo_head_job* job = &loop->fused.job;
-  const int64_t rows = (int64_t)plan->most_bands * FO_BAND;
-  fo_arena apart = {plan->borrows ? call->of_weight : call->kept, 0};
-  if (call->kept || loop->differentiates) {
-    job->exponentials =
-        fo_reserve_padded(plan->borrows || call->kept ? &apart : a, rows, loop->classes, FO_BF16);
-  }
-  job->states = fo_reserve_padded(a, rows, loop->hidden, FO_BF16);
+  const int64_t rows = (int64_t)job->most_bands * FO_BAND;
+  fo_arena apart = {call->kept, 0};
+  if (call->kept || loop->differentiates)
+    job->exponentials = fo_reserve(call->kept ? &apart : a,
+                                   rows * fo_ceil_div(loop->classes, FO_STEP), FO_STEP, FO_BF16);
+  const int64_t end = loop->hidden + (call->of_bias ? FO_FACTOR_COLUMNS : 0);
+  const fo_matrix states = fo_reserve_padded(a, rows, end, FO_BF16);
+  job->states = fo_columns_of(states, 0, loop->hidden);
+  const int64_t first = call->of_weight ? 0 : loop->hidden;
+  if (first < end) job->weighted = fo_columns_of(states, first, end - first);
   job->rows = reserve_items(a, rows, sizeof *job->rows);
+  job->maps = reserve_items(a, rows, sizeof *job->maps);
   job->logits = reserve_items(a, rows, sizeof *job->logits);
-  if (call->of_weight || call->of_bias) job->factors = reserve_items(a, rows, sizeof(float));
+}
 
+static void lay_out_tiles(fo_arena* a, fo_loop* loop) {
+  fo_head_job* job = &loop->fused.job;
+  const int64_t count = job->states.rows * fo_ceil_div(loop->classes, FO_LOGITS_WIDTH);
+  for (int field = 0; field < FO_TILE_FIELDS; ++field) {
+    if (fo_wants_tile_field(loop, field))
+      job->fields[field] = reserve_items(a, count, sizeof(float));
+  }
   // The sums are merged before the pulls are made, so both have one place.
   fo_arena same = *a;
-  if (call->of_input)
-    job->pulls = fo_reserve(&same, (int64_t)plan->pull_bands * FO_BAND, loop->hidden, FO_F32);
-  if (!call->is_backward) {
-    const int64_t sums = rows * fo_ceil_div(loop->classes, FO_LOGITS_WIDTH);
-    job->sums = reserve_items(a, sums, sizeof *job->sums);
-    if (fo_traits_of(call->tokens.options.form).has_entropy)
-      job->moments = reserve_items(a, sums, sizeof(float));
-  }
+  const int64_t pulls = (int64_t)loop->fused.plan.pull_bands * FO_BAND;
+  if (loop->call->of_input) job->pulls = fo_reserve(&same, pulls, loop->hidden, FO_F32);
+  if (!loop->call->is_backward) job->sums = reserve_items(a, count, sizeof *job->sums);
   a->used = fo_max(a->used, same.used);
 }
 
 static void lay_out_smoothing(fo_arena* a, fo_loop* loop) {
   fo_fused* fused = &loop->fused;
-  fused->class_weights = reserve_for_classes(a, loop);
+  fo_head_job* job = &fused->job;
+  fused->class_weights = reserve_past_last_tile(a, loop->classes);
+  job->class_weights = (float*)fused->class_weights.data;
+  if (fo_smooths_under_cap(loop)) return;
   fused->weight_mass_parts =
       fo_reserve(a, fo_ceil_div(loop->classes, FO_HEAD_MASS_CLASSES), loop->hidden, FO_F32);
   fused->weight_mass = fo_reserve(a, 1, loop->hidden, FO_F32);
-  fused->states_mass = fo_reserve(a, 1, loop->hidden, FO_F32);
-  fused->job.class_weights = (float*)fused->class_weights.data;
-  fused->job.weight_mass = (float*)fused->weight_mass.data;
-  fused->job.states_mass = (float*)fused->states_mass.data;
-  if (loop->call->of_weight || loop->call->of_bias)
-    fused->job.shares = reserve_items(a, fused->job.states.rows, sizeof(float));
+  job->weight_mass = (float*)fused->weight_mass.data;
+  if (!job->weighted.owner) return;
+  fused->states_mass = reserve_past_last_tile(a, job->weighted.columns);
+  job->states_mass = (float*)fused->states_mass.data;
+  job->shares = reserve_items(a, job->states.rows, sizeof(float));
 }
 
-static void lay_out_sums(fo_arena* a, fo_loop* loop) {
-  const fo_linear_call* call = loop->call;
+static void lay_out_weight_sum(fo_arena* a, fo_loop* loop) {
+  const fo_tensor* gradient = loop->call->of_weight;
+  const fo_head_plan* plan = &loop->fused.plan;
   fo_head_job* job = &loop->fused.job;
-  job->of_input = loop->input_sum = fo_matrix_of(call->of_input);
-  if (call->of_weight) {
-    const bool in_bf16 = call->of_weight->dtype == FO_BF16 && !loop->fused.plan.sums_in_fp32;
-    job->weight_sum = fo_sum_for(a, call->of_weight, in_bf16 ? FO_BF16 : FO_F32);
-  }
-  if (call->of_bias) loop->bias_sum = fo_sum_for(a, call->of_bias, FO_F32);
-  job->bias_sum = (float*)loop->bias_sum.data;
+  const bool in_place = gradient->dtype == FO_BF16 && plan->summing != FO_SUM_IN_FP32;
+  job->weight_sum = fo_sum_for(a, gradient, in_place ? FO_BF16 : FO_F32);
+  if (in_place && plan->summing == FO_SUM_RUNNING)
+    job->exponents = reserve_items(a, loop->classes, fo_ceil_div(loop->hidden, plan->weight_width));
 }
 
 void fo_lay_out_fused(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
+  const fo_token_call* tokens = &call->tokens;
   fo_fused* fused = &loop->fused;
-  fused->plan = fo_plan_fused(loop, loop->differentiates || call->kept);
   loop->weight = fo_matrix_of(call->weight);
   if (loop->weight.dtype != FO_BF16)
     loop->weight = fo_reserve(a, loop->classes, loop->hidden, FO_BF16);
-  if (call->bias) fused->bias = reserve_for_classes(a, loop);
-  fused->job = (fo_head_job){.classes = (int)loop->classes,
-                             .hidden = (int)loop->hidden,
-                             .most_bands = fused->plan.most_bands,
-                             .scale = (float)call->tokens.scale_number,
-                             .softcap = (float)call->tokens.options.softcap,
-                             .slopes = call->is_backward && call->tokens.entropy,
-                             .weight = loop->weight,
-                             .bias = (float*)fused->bias.data};
+  if (call->bias) fused->bias = reserve_past_last_tile(a, loop->classes);
+  if (call->of_bias) loop->bias_sum = fo_sum_for(a, call->of_bias, FO_F32);
+  fused->job = (fo_head_job){
+      .classes = (int)loop->classes,
+      .hidden = (int)loop->hidden,
+      .most_bands = fused->plan.most_bands,
+      .is_shard = call->ranks > 0,
+      .has_scale = tokens->scale || tokens->scale_number != 1,
+      .softcap = (float)tokens->options.softcap,
+      .inverse_softcap = (float)(tokens->options.softcap != 0 ? 1 / tokens->options.softcap : 0),
+      .weight = loop->weight,
+      .bias = (float*)fused->bias.data,
+      .of_input = loop->input_sum,
+      .bias_sum = (float*)loop->bias_sum.data};
   fused->job.status = reserve_items(a, 1, sizeof(fo_head_status));
-  fused->job.order = reserve_items(a, loop->tokens, sizeof(int32_t));
-  lay_out_chunk(a, loop);
-  if (call->tokens.options.smoothing != 0) lay_out_smoothing(a, loop);
-  lay_out_sums(a, loop);
+  fused->job.progress =
+      reserve_items(a, (int64_t)FO_PRODUCTS * fused->plan.workers, sizeof(int32_t));
+  fused->job.order = reserve_items(a, fused->plan.range_tokens, sizeof(int32_t));
+  lay_out_rows(a, loop);
+  lay_out_tiles(a, loop);
+  if (tokens->options.smoothing != 0) lay_out_smoothing(a, loop);
+  if (call->of_weight) lay_out_weight_sum(a, loop);
 }

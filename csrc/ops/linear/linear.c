@@ -83,7 +83,8 @@ bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_ne
   fo_loop loop = {.call = call, .workspace = &no_memory, .host = host, .error = error};
   if (!open_loop(&loop, &needs->bytes)) return false;
   needs->least_limit = loop.chunks.bytes_a_token;
-  needs->kept_bytes = loop.is_fused ? fo_kept_bytes(&loop) : 0;
+  needs->is_fused = loop.is_fused;
+  needs->kept_bytes = fo_kept_bytes(&loop);
   return true;
 }
 

@@ -60,7 +60,8 @@ typedef struct {
   // A call with less is refused, unless it is sharded. Then forward takes part in the collectives
   // with NaN, and its caller must report it; backward takes what one token needs.
   int64_t least_limit;
-  int64_t kept_bytes;  // 0 unless the call is on the fused head
+  bool is_fused;
+  int64_t kept_bytes;  // 0 unless the call can work ahead, on the fused head
 } fo_linear_needs;
 
 bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_needs* needs,

@@ -157,15 +157,23 @@ bool fo_complete_head_gradients(const fo_loop* loop);
 typedef bool fo_loss_step(fo_loop* loop, fo_chunk chunk);
 fo_loss_step fo_take_states, fo_take_states_and_gradient, fo_take_gradient;
 fo_loss_step fo_take_gradient_of_all_ranks;  // once this rank's states are taken
-bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job);  // for the fused head
+// Waits for the states of all ranks up to the chunk's end.
+bool fo_merge_ranks(fo_loop* loop, fo_chunk chunk, fo_matrix stats);
+// For the fused head. The second has the stats that were merged into `chunk_stats`.
+bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job);
+bool fo_describe_merged_tokens(const fo_loop* loop, fo_token_job* job);
 bool fo_choose_gain(const fo_loop* loop);
 bool fo_finish_results(const fo_loop* loop);
 
-// fused.c, which takes the place of the staged head, the products and the passes over logits.
+// fused_route.c
 bool fo_choose_route(fo_loop* loop);
-fo_head_plan fo_plan_fused(const fo_loop* loop, bool differentiates);
+bool fo_wants_tile_field(const fo_loop* loop, int field);
+// Smoothing is then no longer linear in the weight.
+bool fo_smooths_under_cap(const fo_loop* loop);
 int64_t fo_kept_bytes(const fo_loop* loop);
-bool fo_run_fused(const fo_loop* loop);
+
+// fused.c, which takes the place of the staged head, the products and the passes over logits.
+bool fo_run_fused(fo_loop* loop);
 
 // exchange.c
 bool fo_start_states(const fo_loop* loop);

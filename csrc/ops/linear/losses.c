@@ -134,15 +134,26 @@ static fo_matrix repeated(fo_matrix m, int64_t rows, int64_t columns) {
   return (fo_matrix){m.owner, m.data, m.dtype, rows, columns, 0, 0};
 }
 
+static void open_all_tokens(pass* p, const fo_loop* loop, fo_matrix stats) {
+  open_tokens(p, loop, (fo_chunk){0, loop->tokens});
+  p->call.logits = view(p, "logits", repeated(loop->weight, loop->tokens, loop->classes), 2);
+  p->call.dim = 1;
+  p->call.stats = view(p, "stats", fo_transposed(stats), 2);
+  add_scale_gradient(p, (fo_chunk){0, loop->tokens});
+}
+
+bool fo_describe_merged_tokens(const fo_loop* loop, fo_token_job* job) {
+  pass p;
+  open_all_tokens(&p, loop, loop->chunk_stats);
+  add_gain(&p);
+  return fo_describe_tokens(&fo_tokens_backward_op, &p.call, job, loop->error);
+}
+
 bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job) {
   const bool is_backward = loop->call->is_backward;
   const fo_chunk all = {0, loop->tokens};
   pass p;
-  open_tokens(&p, loop, all);
-  p.call.logits = view(&p, "logits", repeated(loop->weight, loop->tokens, loop->classes), 2);
-  p.call.dim = 1;
-  p.call.stats = view(&p, "stats", fo_transposed(is_backward ? loop->stats : loop->partial), 2);
-  add_scale_gradient(&p, all);
+  open_all_tokens(&p, loop, is_backward ? loop->stats : loop->partial);
   if (is_backward) {
     add_upstream(&p, all);
     return fo_describe_tokens(&fo_tokens_backward_op, &p.call, job, loop->error);
@@ -157,7 +168,8 @@ bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job) {
   return fo_describe_tokens(&fo_tokens_fused_op, &p.call, job, loop->error);
 }
 
-static bool merge_ranks_into_stats(const fo_loop* loop, fo_chunk chunk) {
+bool fo_merge_ranks(fo_loop* loop, fo_chunk chunk, fo_matrix stats) {
+  if (!fo_share_states(loop, chunk.start + chunk.count)) return false;
   fo_matrix states = fo_in_chunk(loop->states, chunk);
   if (loop->call->rows) {
     states = fo_for_chunk(loop->chunk_states, chunk);
@@ -169,16 +181,15 @@ static bool merge_ranks_into_stats(const fo_loop* loop, fo_chunk chunk) {
   p.call.options.form = FO_EACH_LOSS;
   p.call.logits = view_states(&p, states);
   p.call.picked = view(&p, "losses", fo_for_chunk(loop->chunk_losses, chunk), 1);
-  p.call.stats = view(&p, "stats", fo_transposed(fo_for_chunk(loop->chunk_stats, chunk)), 2);
+  p.call.stats = view(&p, "stats", fo_transposed(stats), 2);
   return fo_tokens_finish(&p.call, loop->host, loop->error);
 }
 
 bool fo_take_gradient_of_all_ranks(fo_loop* loop, fo_chunk chunk) {
-  if (!fo_share_states(loop, chunk.start + chunk.count) || !merge_ranks_into_stats(loop, chunk)) {
-    return false;
-  }
+  const fo_matrix stats = fo_for_chunk(loop->chunk_stats, chunk);
+  if (!fo_merge_ranks(loop, chunk, stats)) return false;
   pass p;
-  open_logits(&p, loop, chunk, fo_for_chunk(loop->chunk_stats, chunk));
+  open_logits(&p, loop, chunk, stats);
   add_gradient(&p, chunk);
   add_gain(&p);
   return fo_tokens_backward(&p.call, loop->host, loop->error);

@@ -58,7 +58,6 @@ static void lay_out_chunk(fo_arena* a, fo_loop* loop, const fo_chunk_job* job) {
 
 static void lay_out_sums(fo_arena* a, fo_loop* loop) {
   const fo_linear_call* call = loop->call;
-  if (call->of_input) loop->input_sum = fo_sum_for(a, call->of_input, input_sum_dtype(call));
   if (call->of_weight) {
     const fo_dtype dtype = written_dtype(call, call->of_weight->dtype);
     loop->weight_sum =
@@ -138,7 +137,7 @@ static void lay_out_forward(fo_arena* a, fo_loop* loop) {
   if (!loop->forms) return;
   loop->gain = fo_reserve(a, 1, FO_GAIN_NUMBERS, dtype);
   if (!fo_finishes_chunks(loop)) return;
-  const int64_t size = loop->chunks.size;
+  const int64_t size = loop->is_fused ? loop->tokens : loop->chunks.size;
   if (call->rows) loop->chunk_states = fo_reserve_fields(a, size, loop->states.columns, dtype);
   loop->chunk_stats = fo_reserve_fields(a, size, fo_stats_fields(&call->tokens), dtype);
   loop->chunk_losses = fo_reserve(a, size, 1, dtype);
@@ -148,6 +147,7 @@ int64_t fo_lay_out(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   fo_arena a = {loop->workspace, 0};
   loop->input = fo_nested(call->input, 0, loop->token_dims);
+  if (call->of_input) loop->input_sum = fo_sum_for(&a, call->of_input, input_sum_dtype(call));
   if (loop->is_fused) {
     fo_lay_out_fused(&a, loop);
   } else {

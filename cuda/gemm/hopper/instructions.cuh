@@ -11,6 +11,23 @@ FO_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// True in one lane of a whole warp. The compiler then keeps that lane's work in uniform registers.
+FO_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+FO_DEVICE int load_latest(const int32_t* global) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(global));
+  return value;
+}
+
+FO_DEVICE void store_for_all(int32_t* global, int value) {
+  asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(global), "r"(value));
+}
+
 // An mbarrier.
 struct Barrier {
   uint32_t address;
@@ -79,17 +96,21 @@ FO_DEVICE void load_box_for_both(uint32_t to, const CUtensorMap& map, int row, i
       : "memory");
 }
 
+// L2 lets these lines go first, and so keeps the operands.
 FO_DEVICE void store_box(uint32_t from, const CUtensorMap& map, int row, int column, bool adds) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   if (adds) {
     asm volatile(
-        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%1, {%2, %3}], [%0];" ::
-            "r"(from),
-        "l"(&map), "r"(column), "r"(row)
+        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group.L2::cache_hint [%1, {%2, "
+        "%3}], [%0], %4;" ::"r"(from),
+        "l"(&map), "r"(column), "r"(row), "l"(policy)
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];" ::"r"(from),
-        "l"(&map), "r"(column), "r"(row)
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%2, %3}], "
+        "[%0], %4;" ::"r"(from),
+        "l"(&map), "r"(column), "r"(row), "l"(policy)
         : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
@@ -124,6 +145,11 @@ FO_DEVICE void prefetch_near(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
+// Into L2. Both are multiples of 16.
+FO_DEVICE void prefetch_run(const char* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+}
+
 // Boxes under the 128-byte swizzle, as wgmma is told of them: eight rows are 1024 bytes, and the
 // next box, which matters only if the rows run along the depth, is 64 rows on.
 FO_DEVICE uint64_t describe_boxes(uint32_t address) {
@@ -142,27 +168,29 @@ FO_DEVICE void wait_for_products() {
 // Or the compiler may read a sum before the wait that completes it.
 FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
-#define FO_SUMS_192                                                                  \
-  "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17"           \
-  ", %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33" \
-  ", %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49" \
-  ", %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65" \
-  ", %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81" \
-  ", %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
-#define FO_SUMS_224                                                                            \
-  FO_SUMS_192                                                                                  \
-  ", %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113"
-#define FO_SUMS_256                                                                              \
-  FO_SUMS_224                                                                                    \
-  ", %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, " \
-  "%129"
+#define FO_SUMS_192                                                        \
+  "%2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"           \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29" \
+  ", %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43" \
+  ", %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57" \
+  ", %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71" \
+  ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85" \
+  ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
+#define FO_SUMS_200 FO_SUMS_192 ", %98, %99, %100, %101"
+#define FO_SUMS_208 FO_SUMS_200 ", %102, %103, %104, %105"
+#define FO_SUMS_224 FO_SUMS_208 ", %106, %107, %108, %109, %110, %111, %112, %113"
+#define FO_SUMS_232 FO_SUMS_224 ", %114, %115, %116, %117"
+#define FO_SUMS_256 \
+  FO_SUMS_232 ", %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129"
 #define FO_TIE_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define FO_TIE_16(i) FO_TIE_4(i), FO_TIE_4(i + 4), FO_TIE_4(i + 8), FO_TIE_4(i + 12)
-#define FO_TIED_192 \
-  FO_TIE_16(0), FO_TIE_16(16), FO_TIE_16(32), FO_TIE_16(48), FO_TIE_16(64), FO_TIE_16(80)
-#define FO_TIED_224 FO_TIED_192, FO_TIE_16(96)
-#define FO_TIED_256 FO_TIED_224, FO_TIE_16(112)
+#define FO_TIE_12(i) FO_TIE_4(i), FO_TIE_4(i + 4), FO_TIE_4(i + 8)
+#define FO_TIE_40(i) FO_TIE_12(i), FO_TIE_12(i + 12), FO_TIE_12(i + 24), FO_TIE_4(i + 36)
+#define FO_TIED_192 FO_TIE_40(0), FO_TIE_40(40), FO_TIE_12(80), FO_TIE_4(92)
+#define FO_TIED_200 FO_TIED_192, FO_TIE_4(96)
+#define FO_TIED_208 FO_TIED_200, FO_TIE_4(100)
+#define FO_TIED_224 FO_TIED_208, FO_TIE_4(104), FO_TIE_4(108)
+#define FO_TIED_232 FO_TIED_224, FO_TIE_4(112)
+#define FO_TIED_256 FO_TIED_232, FO_TIE_12(116)
 
 // sums (64 x width, in a warpgroup) += left (64 x 16) times right (16 x width), in bf16. The first
 // two operands are outputs only so that their numbers don't depend on the width.
@@ -176,7 +204,10 @@ FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
   }
 
 FO_MULTIPLY(192, "%98, %99")
+FO_MULTIPLY(200, "%102, %103")
+FO_MULTIPLY(208, "%106, %107")
 FO_MULTIPLY(224, "%114, %115")
+FO_MULTIPLY(232, "%118, %119")
 FO_MULTIPLY(256, "%130, %131")
 
 }  // namespace fo

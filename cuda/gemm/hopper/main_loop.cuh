@@ -5,6 +5,7 @@
 // warpgroups multiply them. Each block loads half of the right operand, for both.
 #pragma once
 
+#include "gemm/hopper/pace.cuh"
 #include "gemm/hopper/writer.cuh"
 #include "runtime/runtime.cuh"
 
@@ -14,6 +15,8 @@ template <class Epilogue>
 struct ProductParams {
   CUtensorMap left, right, result;
   Epilogue epilogue;
+  Workers workers;
+  int slab_rows, right_columns;
 };
 
 constexpr int kWarpgroup = 4 * FO_WARP;
@@ -27,6 +30,7 @@ class Ring {
   static constexpr int kRightBoxes = (Shape::kWidth + kPieceRows - 1) / kPieceRows;
   static constexpr int kStageBytes = (2 + kRightBoxes) * kBoxBytes;
   static constexpr int kStages = 4;
+  using Writer = fo::Writer < kRightBoxes<4 ? 4 : 2>;  // with all the room that is left
   static constexpr int kWritersBytes = 8 * Writer::kBytes;
   static constexpr int kBytes = kWritersBytes + kStages * (kStageBytes + 16);
 
@@ -37,6 +41,7 @@ class Ring {
   FO_DEVICE void advance(int steps = 1) { count_ += steps; }
   FO_DEVICE Ring previous() const { return Ring(count_ - 1); }
 
+  FO_DEVICE uint32_t count() const { return count_; }
   FO_DEVICE uint32_t parity() const { return count_ / kStages % 2; }
   FO_DEVICE uint32_t left(int piece) const {
     return base() + kWritersBytes + stage() * kStageBytes + piece * kBoxBytes;
@@ -59,39 +64,54 @@ class Ring {
 };
 
 template <class Shape, class Params>
-FO_DEVICE void load_tiles(const Params& p, const fo_tiling& tiling) {
+FO_DEVICE void load_stage(const Params& p, const Ring<Shape>& ring, int row, int column,
+                          int depth) {
   using Stages = Ring<Shape>;
   const int rank = blockIdx.x % 2;
-  Stages ring(0);
+  ring.full().arrive_expecting(Stages::kStageBytes);
+  if constexpr (Shape::kLeftFlipped) {
+    FO_UNROLL for (int i = 0; i < 2; ++i)
+        load_box(ring.left(i), p.left, fo_row_in_slabs(p.slab_rows, depth, row + i * kPieceRows), 0,
+                 ring.full());
+  } else if constexpr (Shape::kReadsSlabs) {
+    load_box(ring.left(0), p.left, fo_row_in_slabs(p.slab_rows, row, depth), 0, ring.full());
+  } else {
+    load_box(ring.left(0), p.left, row, depth, ring.full());
+  }
+  if constexpr (Shape::kRightFlipped) {
+    FO_UNROLL for (int i = 0; i < Stages::kRightBoxes; ++i) {
+      if (i % 2 != rank) continue;
+      // The copy engine is slow to fill a box that lies wholly outside, and its sums are dropped.
+      const int own = column + i * kPieceRows;
+      load_box_for_both(ring.right() + i * Stages::kBoxBytes, p.right, depth,
+                        own < p.right_columns ? own : column, ring.full());
+    }
+  } else {
+    static_assert(Shape::kWidth % kPieceRows == 0, "a stage expects whole boxes");
+    const int first = rank * (Shape::kWidth / 2);
+    load_box_for_both(ring.right() + first * Stages::kRowBytes, p.right, column + first, depth,
+                      ring.full());
+  }
+}
+
+// By a whole warp.
+template <class Shape, class Params>
+FO_DEVICE void load_tiles(const Params& p, const fo_tiling& tiling) {
+  const int rank = blockIdx.x % 2;
+  Ring<Shape> ring(0);
+  Pace pace(p.workers, rank == 0);
   FO_NO_UNROLL for (int index = blockIdx.x / 2; index < fo_count_tiles(&tiling);
                     index += gridDim.x / 2) {
     const fo_tile tile = fo_tile_at(&tiling, index);
     const int row = tile.band * FO_BAND + rank * 2 * kPieceRows;
-    const int column = tile.column * Shape::kWidth;
     FO_NO_UNROLL for (int step = 0; step < tile.steps; ++step, ring.advance()) {
-      const int depth = (tile.first_step + step) * FO_STEP;
       ring.empty().wait(ring.parity() ^ 1);
-      ring.full().arrive_expecting(Stages::kStageBytes);
-      if constexpr (Shape::kLeftFlipped) {
-        FO_UNROLL for (int i = 0; i < 2; ++i)
-            load_box(ring.left(i), p.left, depth, row + i * kPieceRows, ring.full());
-      } else {
-        load_box(ring.left(0), p.left, row, depth, ring.full());
-      }
-      if constexpr (Shape::kRightFlipped) {
-        FO_UNROLL for (int i = 0; i < Stages::kRightBoxes; ++i) {
-          if (i % 2 != rank) continue;
-          load_box_for_both(ring.right() + i * Stages::kBoxBytes, p.right, depth,
-                            column + i * kPieceRows, ring.full());
-        }
-      } else {
-        static_assert(Shape::kWidth % kPieceRows == 0, "a stage expects whole boxes");
-        const int first = rank * (Shape::kWidth / 2);
-        load_box_for_both(ring.right() + first * Stages::kRowBytes, p.right, column + first, depth,
-                          ring.full());
-      }
+      if (is_elected())
+        load_stage(p, ring, row, tile.column * Shape::kWidth, (tile.first_step + step) * FO_STEP);
+      pace.after_step(int(ring.count()));
     }
   }
+  pace.leave();
 }
 
 template <class Shape, int kPieces>
@@ -118,7 +138,9 @@ FO_DEVICE void multiply_tiles(const Params& p, const fo_tiling& tiling, int warp
   constexpr int kPieces = Shape::kTurns ? 2 : 1;
   const int workers = gridDim.x / 2, tiles = fo_count_tiles(&tiling);
   const int first_piece = Shape::kTurns ? 0 : warpgroup, first_turn = Shape::kTurns ? warpgroup : 0;
-  Writer writer(p.result, Ring<Shape>::base() + threadIdx.x / FO_WARP * Writer::kBytes);
+  using Writer = typename Ring<Shape>::Writer;
+  Writer writer(p.result, Ring<Shape>::base() + threadIdx.x / FO_WARP * Writer::kBytes,
+                Shape::kReadsSlabs ? 0 : p.slab_rows);
   Ring<Shape> ring(first_turn * tiling.steps);  // tiles that are taken in turn are never split
   FO_NO_UNROLL for (int index = blockIdx.x / 2 + first_turn * workers; index < tiles;
                     index += kPieces * workers) {
@@ -130,7 +152,8 @@ FO_DEVICE void multiply_tiles(const Params& p, const fo_tiling& tiling, int warp
     const auto pin_sums = [&] {
       FO_UNROLL for (auto& piece : sums) { FO_UNROLL for (float& sum : piece) pin(sum); }
     };
-    FO_UNROLL for (int i = 0; i < kPieces; ++i) p.epilogue.start(place(i), sums[i]);
+    decltype(p.epilogue.start(place(0), sums[0])) held[kPieces];
+    FO_UNROLL for (int i = 0; i < kPieces; ++i) held[i] = p.epilogue.start(place(i), sums[i]);
     pin_sums();
     // Or this warpgroup takes a phase of the other's tile for one of its own.
     if (Shape::kTurns && index >= workers) wait_for_turn(1 + warpgroup);
@@ -151,7 +174,8 @@ FO_DEVICE void multiply_tiles(const Params& p, const fo_tiling& tiling, int warp
     ring.previous().release();
     if (Shape::kTurns) ring.advance(tile.steps);
     FO_UNROLL for (auto& piece : sums) { FO_UNROLL for (float& sum : piece) pin(sum); }
-    FO_UNROLL for (int i = 0; i < kPieces; ++i) p.epilogue.finish(place(i), sums[i], writer);
+    FO_UNROLL for (int i = 0; i < kPieces; ++i)
+        p.epilogue.finish(place(i), sums[i], writer, held[i]);
   }
   writer.finish();
 }
@@ -172,11 +196,10 @@ __global__ __launch_bounds__(3 * kWarpgroup,
   wait_for_earlier_kernels();
   const fo_tiling tiling = p.epilogue.tiling();
   // Through a shuffle, so that the compiler knows that a warp takes one branch.
-  const int warpgroup = __shfl_sync(~0U, threadIdx.x / kWarpgroup, 0);
+  const int warp = __shfl_sync(~0U, threadIdx.x / FO_WARP, 0), warpgroup = warp / 4;
   if (warpgroup == 2) {
     shrink_registers<40>();
-    if (threadIdx.x == 2 * kWarpgroup) load_tiles<Shape>(p, tiling);
-    __syncwarp();
+    if (warp == 8) load_tiles<Shape>(p, tiling);
   } else {
     grow_registers<232>();
     multiply_tiles<Shape>(p, tiling, warpgroup);
@@ -204,11 +227,11 @@ inline bool describe(CUtensorMap* map, const fo_matrix& matrix, int box_rows, fo
 }
 
 template <class Shape, class Epilogue>
-bool launch_product(const Matrices& m, const Epilogue& epilogue, int workers,
+bool launch_product(const Matrices& m, const Epilogue& epilogue, const Workers& workers,
                     const fo_launch& where, fo_error* error) {
   const DeviceScope scope(where.device);
-  ProductParams<Epilogue> p = {{}, {}, {}, epilogue};
-  const LaunchShape shape = {2 * workers, 3 * kWarpgroup, Ring<Shape>::kBytes, 2, true};
+  ProductParams<Epilogue> p = {{}, {}, {}, epilogue, workers, m.slab_rows, int(m.right.columns)};
+  const LaunchShape shape = {2 * workers.count, 3 * kWarpgroup, Ring<Shape>::kBytes, 2, true};
   return scope.entered(error) &&
          describe(&p.left, m.left, Shape::kLeftFlipped ? FO_STEP : 2 * kPieceRows, error) &&
          describe(&p.right, m.right, Shape::kRightFlipped ? FO_STEP : Shape::kWidth / 2, error) &&

@@ -7,20 +7,22 @@
 
 namespace fo {
 
+template <int kBoxes>
 class Writer {
  public:
   static constexpr int kBoxBytes = kWarpRows * 128;
-  static constexpr int kBytes = 2 * kBoxBytes;
+  static constexpr int kBytes = kBoxes * kBoxBytes;
 
-  FO_DEVICE Writer(const CUtensorMap& result, uint32_t staging)
-      : result_(result), staging_(staging) {}
+  FO_DEVICE Writer(const CUtensorMap& result, uint32_t staging, int slab_rows)
+      : result_(result), staging_(staging), slab_rows_(slab_rows) {}
 
-  // Both write value_at(i) for each of a thread's sums, once and in order, from `row` on.
+  // Both write value_at(i) for each of a thread's sums, from `row` on. A last box that is not whole
+  // steps back, over columns that it must then not add again. This one asks once for each, in
+  // order.
   template <int kWidth, class ValueAt>
   FO_DEVICE void write_bf16(int row, int column, bool adds, ValueAt value_at) {
     uint32_t pairs[kWidth / 4];
     FO_UNROLL for (int done = 0; done < kWidth; done += 64) {
-      // A last box that is not whole steps back, over columns that it must then not add again.
       const int first = done + 64 <= kWidth ? done : kWidth - 64;
       FO_UNROLL for (int i = first / 4; i < first / 4 + 16; ++i) {
         if (i < done / 4) {
@@ -42,13 +44,15 @@ class Writer {
 
   template <int kWidth, class ValueAt>
   FO_DEVICE void write_fp32(int row, int column, bool adds, ValueAt value_at) {
-    FO_UNROLL for (int first = 0; first < kWidth; first += 32) {
+    FO_UNROLL for (int done = 0; done < kWidth; done += 32) {
+      const int first = done + 32 <= kWidth ? done : kWidth - 32;
+      const auto fresh_at = [&](int i) { return adds && i < done / 2 ? 0 : value_at(i); };
       send(row, column + first, adds, [&](uint32_t box) {
         FO_UNROLL for (int i = 0; i < 16; i += 2) {
           const uint32_t at =
               swizzled(lane() / 4 + 8 * Place::half_of(i), i / 4 * 2 + lane() % 4 / 2);
-          const float low = value_at(first / 2 + i);
-          store_floats(box + at + lane() % 2 * 8, low, value_at(first / 2 + i + 1));
+          store_floats(box + at + lane() % 2 * 8, fresh_at(first / 2 + i),
+                       fresh_at(first / 2 + i + 1));
         }
       });
     }
@@ -68,17 +72,19 @@ class Writer {
 
   template <class Fill>
   FO_DEVICE void send(int row, int column, bool adds, Fill fill) {
-    if (lane() == 0) wait_for_boxes_read<1>();
+    if (lane() == 0) wait_for_boxes_read<kBoxes - 1>();
     __syncwarp();  // or a lane fills a box that the copy engine is still reading
-    const uint32_t box = staging_ + sent_++ % 2 * kBoxBytes;
+    const uint32_t box = staging_ + sent_++ % kBoxes * kBoxBytes;
     fill(box);
     publish_to_copy_engine();
     __syncwarp();  // or the box leaves before every lane has filled it
+    if (slab_rows_ != 0) row = fo_row_in_slabs(slab_rows_, row, column), column = 0;
     if (lane() == 0) store_box(box, result_, row, column, adds);
   }
 
   const CUtensorMap& result_;
-  const uint32_t staging_;  // two boxes, filled in turn
+  const uint32_t staging_;  // its boxes are filled in turn
+  const int slab_rows_;     // 0 unless the result lies in slabs
   uint32_t sent_ = 0;
 };
 

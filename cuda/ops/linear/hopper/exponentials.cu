@@ -2,36 +2,233 @@
 #include <main_loop.cuh>
 
 #include "ops/linear/hopper/head.cuh"
+#include "ops/linear/hopper/scores.cuh"
 #include "ops/tokens/params.cuh"
 
 namespace fo {
 
-// A score may be this far above its row's shift. The hidden states are later divided by the row's
-// sum, and must stay within bf16's range.
-constexpr float kFarthestAboveShift = 30;
+constexpr int kWidth = FO_LOGITS_WIDTH, kSums = kWidth / 2;
+using Scores = float[kSums];
+using Pair = Array<float, 2>;  // for a thread's two rows
+using R = Rules<float>;
 
-// cap * tanh(rate * logit), within 2^-22 of the cap.
-constexpr float kLargestRoughCap = 64;
-FO_DEVICE float roughly_capped(float logit, float rate, float cap) {
-  return fma(reciprocal(1 + exp2_approx(logit * (rate * (2 * 1.4426950408889634F)))), -2 * cap,
-             cap);
+template <class Join>
+FO_DEVICE Pair across_quad(Pair pair, Join join) {
+  FO_UNROLL for (int i = 0; i < 4; ++i) pair.item[i % 2] =
+      join(pair.item[i % 2], shuffle_xor(pair.item[i % 2], 1 + i / 2));
+  return pair;
 }
 
-// The same within 2^-20 of itself, and -inf stays.
-FO_DEVICE float capped(float logit, float rate, float cap) {
-  const float x = logit * rate, square = x * x;
-  const float series =
-      fma(square, fma(square, fma(square, -17.0F / 315, 2.0F / 15), -1.0F / 3), 1.0F);
-  const float score = square < 1.0F / 16 ? cap * x * series : roughly_capped(logit, rate, cap);
-  return logit == -INFINITY ? logit : score;
-}
+// A thread's share of one piece of a tile. `z` holds logits, and from make_scores on scores.
+// kRare adds what would make every call spill: the scale's gradient, and smoothing under a cap.
+template <bool kRare>
+class Piece {
+ public:
+  FO_DEVICE Piece(const fo_head_job& job, const Place& place, Scores& z)
+      : job_(job), place_(place), z_(z) {
+    FO_UNROLL for (int h = 0; h < 2; ++h) {
+      const auto row = same_bits<fo_head_row>(load_item<Array<float, 4>>(&job.rows[place.row(h)]));
+      shifts_[h] = row.shift, scales_[h] = row.scale, targets_[h] = row.target - place.column(0);
+    }
+  }
 
-template <int kWidth>
+  // Against the row's shift, since a row that overflows comes here again.
+  FO_DEVICE void leave_scale_terms() const {
+    const auto leave = [&](auto term_at) {
+      leave_total(FO_TILE_SCALE_TERM, [&](int i) {
+        const bool counts =
+            Place::offset_of(i) != targets_[Place::half_of(i)] && z_[i] != -INFINITY;
+        const float term = term_at(i, scales_[Place::half_of(i)]) * z_[i];
+        return counts ? term : 0;
+      });
+    };
+    if (job_.softcap == 0 && !job_.is_whole) {
+      leave([&](int i, float scale) {
+        return exponential(distance(i, rounded_product(z_[i], scale)));
+      });
+      return;
+    }
+    const Whole whole(*this);
+    leave([&](int i, float scale) {
+      return whole.at(i, job_.softcap == 0 ? rounded_product(z_[i], scale)
+                                           : capped(z_[i], scale * inverse_cap(), job_.softcap));
+    });
+  }
+
+  // Only a bias brings -inf.
+  FO_DEVICE void make_scores() {
+    const float cap = job_.softcap;
+    const float rates[] = {scales_[0] * inverse_cap(), scales_[1] * inverse_cap()};
+    if (cap == 0 && !job_.has_scale) return;
+    if (cap == 0) {
+      // -inf must stay, whatever the scale. One select after the product would spill.
+      const auto is_zero = [&](int h) { return fabs(scales_[h]) < FLT_MIN; };
+      const float scales[] = {is_zero(0) ? FLT_MIN : scales_[0], is_zero(1) ? FLT_MIN : scales_[1]};
+      if (job_.bias)
+        change([&](float z, int h) { return z == -INFINITY ? copysign(z, -scales[h]) : z; });
+      change([&](float z, int h) { return rounded_product(z, scales[h]); });
+    } else if (cap <= kLargestRoughCap && !job_.bias) {
+      change([&](float z, int h) { return roughly_capped(z, rates[h], cap); });
+    } else {
+      change([&](float z, int h) { return capped(z, rates[h], cap); });
+    }
+  }
+
+  FO_DEVICE void drop_columns_past_the_classes() {
+    if (end() >= kWidth) return;
+    FO_UNROLL for (int i = 0; i < kSums; ++i) z_[i] =
+        Place::offset_of(i) < end() ? z_[i] : -INFINITY;
+  }
+
+  // What takes in the target too. Returns the largest scores.
+  FO_DEVICE Pair survey() {
+    Pair best;
+    FO_UNROLL for (int h = 0; h < 2; ++h) best.item[h] =
+        fold<kSums / 2>(Larger(), [&](int i) { return z_[Place::sum_at(h, i)]; });
+    best = across_quad(best, Larger());
+    FO_UNROLL for (int h = 0; h < 2; ++h) shifts_[h] = shift_of_tile(shifts_[h], best.item[h]);
+    if (job_.fields[FO_TILE_BEST_CLASS]) leave_best_classes(best);
+    if (job_.fields[FO_TILE_TOTAL]) leave_total(FO_TILE_TOTAL, [&](int i) { return z_[i]; });
+    if (kRare && job_.fields[FO_TILE_WEIGHTED_TOTAL])
+      leave_total(FO_TILE_WEIGHTED_TOTAL, [&](int i) { return z_[i] * class_weight(i); });
+    return best;
+  }
+
+  FO_DEVICE void drop_targets() {
+    if (unsigned(targets_[0]) >= kWidth && unsigned(targets_[1]) >= kWidth) return;
+    FO_UNROLL for (int i = 0; i < kSums; ++i) {
+      if (Place::offset_of(i) == targets_[Place::half_of(i)]) z_[i] = -INFINITY;
+    }
+  }
+
+  template <class Writer>
+  FO_DEVICE void write_whole(Writer& writer) const {
+    const Whole whole(*this);
+    write(writer, [&](int i) { return whole.at(i, z_[i]); });
+  }
+
+  // Writes E if it is wanted, and returns its sums.
+  template <class Writer>
+  FO_DEVICE Pair take_terms(Writer& writer, bool has_sums) const {
+    Pair sums = {}, moments = {}, squares = {};
+    const auto term_at = [&](int i) {
+      const float term = exponential(distance(i, z_[i]));
+      sums.item[Place::half_of(i)] += term;
+      return term;
+    };
+    const auto measured_at = [&](int i) {
+      const float term = term_at(i);
+      moments.item[Place::half_of(i)] += term * R::fo_finite_distance(distance(i, z_[i]));
+      squares.item[Place::half_of(i)] += term * term;
+      return term;
+    };
+    const auto take = [&](auto value_at) {
+      const float inverse = inverse_cap();
+      if (!job_.exponentials.data) {
+        FO_UNROLL for (int i = 0; i < kSums; ++i) value_at(i);
+      } else if (job_.softcap == 0 || job_.class_weights) {  // see smooth_exponentials.cu
+        write(writer, value_at);
+      } else {
+        write(writer, [&](int i) { return value_at(i) * cap_slope(z_[i], inverse); });
+      }
+    };
+    if (has_sums && (job_.fields[FO_TILE_MOMENT] || job_.fields[FO_TILE_SQUARES])) {
+      take(measured_at);
+      if (job_.fields[FO_TILE_MOMENT]) leave(FO_TILE_MOMENT, across_quad(moments, Add()));
+      if (job_.fields[FO_TILE_SQUARES]) leave(FO_TILE_SQUARES, across_quad(squares, Add()));
+    } else {
+      take(term_at);
+    }
+    return sums;
+  }
+
+  FO_DEVICE void leave_sums(const Pair& best, const Pair& own_sums) const {
+    const Pair sums = across_quad(own_sums, Add());
+    if (writes()) store(reinterpret_cast<char*>(job_.sums + slot()), Pair{{own(best), own(sums)}});
+  }
+
+ private:
+  // A score's entry of E, by the rows' maps.
+  struct Whole {
+    const Piece& piece;
+    fo_head_map maps[2] = {{1, 0, 0}, {1, 0, 0}};
+
+    FO_DEVICE explicit Whole(const Piece& of) : piece(of) {
+      if (!of.job_.is_whole) return;
+      FO_UNROLL for (int h = 0; h < 2; ++h) maps[h] = of.job_.maps[of.place_.row(h)];
+    }
+
+    FO_DEVICE float at(int i, float score) const {
+      const fo_head_map& map = maps[Place::half_of(i)];
+      const float distance = piece.distance(i, score);
+      float entry =
+          exponential(distance) * fma(map.slope, R::fo_finite_distance(distance), map.flat);
+      if (piece.job_.softcap == 0) return entry;
+      if (kRare && piece.job_.class_weights && Place::offset_of(i) < piece.end())
+        entry -= map.share * piece.class_weight(i);
+      return entry * cap_slope(score, piece.inverse_cap());
+    }
+  };
+
+  FO_DEVICE int end() const { return job_.classes - place_.column(0); }
+  FO_DEVICE float inverse_cap() const { return job_.inverse_softcap; }
+  FO_DEVICE float distance(int i, float score) const { return score - shifts_[Place::half_of(i)]; }
+  FO_DEVICE float class_weight(int i) const {
+    return (job_.class_weights + place_.column(0))[Place::offset_of(i)];
+  }
+
+  template <class Change>
+  FO_DEVICE void change(Change changed) {
+    FO_UNROLL for (int i = 0; i < kSums; ++i) z_[i] = changed(z_[i], Place::half_of(i));
+  }
+
+  template <class Writer, class ValueAt>
+  FO_DEVICE void write(Writer& writer, ValueAt value_at) const {
+    writer.template write_bf16<kWidth>(place_.warp_row, place_.first_column, false, value_at);
+  }
+
+  // Two threads of four write, a row each.
+  static FO_DEVICE bool writes() { return threadIdx.x % 4 < 2; }
+  static FO_DEVICE float own(const Pair& pair) {
+    return threadIdx.x % 2 ? pair.item[1] : pair.item[0];
+  }
+  FO_DEVICE int64_t slot() const {
+    return tile_slot(job_, place_.column_tile, place_.row(threadIdx.x % 2));
+  }
+
+  FO_DEVICE void leave(int field, const Pair& values) const {
+    if (writes()) job_.fields[field][slot()] = own(values);
+  }
+
+  template <class ValueAt>
+  FO_DEVICE void leave_total(int field, ValueAt value_at) const {
+    Pair totals = {};
+    FO_UNROLL for (int i = 0; i < kSums; ++i) {
+      const float value = value_at(i);
+      if (Place::offset_of(i) < end()) totals.item[Place::half_of(i)] += value;
+    }
+    leave(field, across_quad(totals, Add()));
+  }
+
+  FO_DEVICE void leave_best_classes(const Pair& best) const {
+    Pair offsets = {{kWidth, kWidth}};
+    FO_UNROLL for (int i = kSums - 1; i >= 0; --i) {
+      if (!(z_[i] < best.item[Place::half_of(i)]))
+        offsets.item[Place::half_of(i)] = float(Place::offset_of(i));
+    }
+    FO_UNROLL for (float& offset : offsets.item) offset += float(threadIdx.x % 4 * 2);
+    leave(FO_TILE_BEST_CLASS, across_quad(offsets, [](float a, float b) { return fmin(a, b); }));
+  }
+
+  const fo_head_job& job_;
+  const Place& place_;
+  Scores& z_;
+  float shifts_[2], scales_[2];
+  int targets_[2];  // from this thread's first column
+};
+
+template <bool kRare>
 struct Exponentials {
-  static constexpr int kSums = kWidth / 2;
-  using Scores = float[kSums];
-  using Pair = Array<float, 2>;  // for a thread's two rows
-
   fo_head_job job;
   int group;
   bool repeats;  // only the bands that overflowed, with no sums
@@ -39,7 +236,7 @@ struct Exponentials {
   FO_DEVICE fo_tiling tiling() const {
     const uint64_t chosen = repeats ? job.status->overflowed : 0;
     return {repeats ? __popc(uint32_t(chosen)) + __popc(uint32_t(chosen >> 32))
-                    : fo_head_span(&job).bands,
+                    : job.status->span.bands,
             fo_tiles_over(job.classes, kWidth),
             fo_tiles_over(job.hidden, FO_STEP),
             1,
@@ -48,128 +245,48 @@ struct Exponentials {
   }
 
   // The bias goes in first, when all of its loads have registers to wait in.
-  FO_DEVICE void start(const Place& place, Scores& z) const {
+  FO_DEVICE NothingHeld start(const Place& place, Scores& z) const {
     prefetch_near(&job.rows[place.warp_row + threadIdx.x % kWarpRows]);
-    if (!job.bias) return;
-    const char* bias = reinterpret_cast<const char*>(job.bias + place.column(0));
+    if (!job.bias) return {};
+    const float* bias = job.bias + place.column(0);
     FO_UNROLL for (int i = 0; i < kSums; i += 4) {
-      const Pair pair = load<Pair>(bias + Place::offset_of(i) * sizeof(float));
+      const Pair pair = load_item<Pair>(bias + Place::offset_of(i));
       FO_UNROLL for (int j = 0; j < 4; ++j) z[i + j] = pair.item[j % 2];
     }
+    return {};
   }
 
   template <class Writer>
-  FO_DEVICE void finish(const Place& place, Scores& z, Writer& writer) const {
-    fo_head_row rows[2];
-    FO_UNROLL for (int h = 0; h < 2; ++h) {
-      rows[h] = same_bits<fo_head_row>(
-          load<Array<float, 4>>(reinterpret_cast<const char*>(&job.rows[place.row(h)])));
-    }
-    make_scores(z);
-    leave_out(place, rows, z);
+  FO_DEVICE void finish(const Place& place, Scores& z, Writer& writer, NothingHeld) const {
     const bool has_sums = job.sums && !repeats;
-    Pair tops = {{rows[0].shift, rows[1].shift}}, sums = {}, moments = {};
-    if (has_sums) raise_to_maxima(z, tops);
-
-    const auto distance_at = [&](int i) { return z[i] - tops.item[Place::half_of(i)]; };
-    const auto term_at = [&](int i) {
-      const float term = exponential(distance_at(i));
-      sums.item[Place::half_of(i)] += term;
-      return term;
-    };
-    const float inverse_cap = job.softcap == 0 ? 0 : 1 / job.softcap;
-    const auto cap_slope_at = [&](int i) {
-      return saturated(fma(z[i] * inverse_cap, -(z[i] * inverse_cap), 1.0F));
-    };
-    const auto write = [&](auto value_at) {
-      writer.template write_bf16<kWidth>(place.warp_row, place.first_column, false, value_at);
-    };
-    const auto measured_at = [&](int i) {
-      const float term = term_at(i);
-      moments.item[Place::half_of(i)] += term * Rules<float>::fo_finite_distance(distance_at(i));
-      return term;
-    };
-    if (!job.exponentials.data && job.moments) {
-      FO_UNROLL for (int i = 0; i < kSums; ++i) measured_at(i);
-    } else if (!job.exponentials.data) {
-      FO_UNROLL for (int i = 0; i < kSums; ++i) term_at(i);
-    } else if (job.moments && job.softcap == 0) {
-      write(measured_at);
-    } else if (job.moments) {
-      write([&](int i) { return measured_at(i) * cap_slope_at(i); });
-    } else if (job.slopes) {
-      write([&](int i) {
-        const fo_head_row& row = rows[Place::half_of(i)];
-        const float gradient =
-            exponential(distance_at(i)) *
-            fma(row.slope, Rules<float>::fo_finite_distance(distance_at(i)), row.flat);
-        return gradient * (job.softcap != 0 ? cap_slope_at(i) : 1);
-      });
-    } else if (job.softcap != 0) {
-      write([&](int i) { return term_at(i) * cap_slope_at(i); });
-    } else {
-      write(term_at);
+    Piece<kRare> piece(job, place, z);
+    if (kRare && job.fields[FO_TILE_SCALE_TERM]) piece.leave_scale_terms();
+    piece.make_scores();
+    piece.drop_columns_past_the_classes();
+    const Pair best = has_sums ? piece.survey() : Pair();
+    piece.drop_targets();
+    if (job.is_whole) {
+      if (job.exponentials.data) piece.write_whole(writer);
+      return;
     }
-    if (has_sums) write_sums(place, tops, sums, moments);
-  }
-
- private:
-  FO_DEVICE void make_scores(Scores& z) const {
-    if (job.softcap == 0) {
-      if (job.scale == 1) return;
-      FO_UNROLL for (float& each : z) each = rounded_product(each, job.scale);
-    } else if (job.softcap <= kLargestRoughCap && !job.bias) {
-      const float rate = job.scale / job.softcap;
-      FO_UNROLL for (float& each : z) each = roughly_capped(each, rate, job.softcap);
-    } else {
-      const float rate = job.scale / job.softcap;
-      FO_UNROLL for (float& each : z) each = capped(each, rate, job.softcap);
-    }
-  }
-
-  FO_DEVICE void leave_out(const Place& place, const fo_head_row (&rows)[2], Scores& z) const {
-    const int end = job.classes - place.column(0);
-    const int targets[] = {rows[0].target - place.column(0), rows[1].target - place.column(0)};
-    if (end >= kWidth && unsigned(targets[0]) >= kWidth && unsigned(targets[1]) >= kWidth) return;
-    FO_UNROLL for (int i = 0; i < kSums; ++i) {
-      if (Place::offset_of(i) == targets[Place::half_of(i)] || Place::offset_of(i) >= end)
-        z[i] = -INFINITY;
-    }
-  }
-
-  // Only where a shift is too low, since that has the row's E made again.
-  static FO_DEVICE void raise_to_maxima(const Scores& z, Pair& tops) {
-    FO_UNROLL for (int h = 0; h < 2; ++h) {
-      float largest =
-          fold<kSums / 2>(Larger(), [&](int i) { return z[i / 2 * 4 + 2 * h + i % 2]; });
-      FO_UNROLL for (int bit = 1; bit < 4; bit *= 2) largest =
-          fmax(largest, shuffle_xor(largest, bit));
-      if (largest - tops.item[h] > kFarthestAboveShift) tops.item[h] = fmin(largest, FLT_MAX);
-    }
-  }
-
-  FO_DEVICE void write_sums(const Place& place, Pair tops, Pair sums, Pair moments) const {
-    add_across_quad(sums);
-    if (job.moments) add_across_quad(moments);
-    if (threadIdx.x % 4 >= 2) return;
-    const bool second = threadIdx.x % 2;
-    const auto own = [&](const Pair& pair) { return second ? pair.item[1] : pair.item[0]; };
-    const int64_t at = int64_t(place.column_tile) * (job.most_bands * FO_BAND) + place.row(second);
-    store(reinterpret_cast<char*>(job.sums + at), Pair{{own(tops), own(sums)}});
-    if (job.moments) job.moments[at] = own(moments);
-  }
-
-  static FO_DEVICE void add_across_quad(Pair& pair) {
-    FO_UNROLL for (int i = 0; i < 4; ++i) pair.item[i % 2] +=
-        shuffle_xor(pair.item[i % 2], 1 + i / 2);
+    const Pair sums = piece.take_terms(writer, has_sums);
+    if (has_sums) piece.leave_sums(best, sums);
   }
 };
 
 static bool start(const fo_head& head, bool repeats, const fo_launch& where, fo_error* error) {
   const fo_head_job& job = head.job;
-  const Exponentials<FO_LOGITS_WIDTH> epilogue = {job, head.plan.logits_group, repeats};
-  return launch_product<ProductShape<FO_LOGITS_WIDTH, true, false, false>>(
-      {job.states, job.weight, job.exponentials}, epilogue, head.plan.workers, where, error);
+  Workers workers = workers_of(head, FO_LOGITS_PRODUCT);
+  if (repeats) workers.progress = nullptr;
+  const auto with = [&](auto epilogue) {
+    return launch_product<ProductShape<kWidth, true, false, false>>(
+        {job.states, job.weight, job.exponentials, int(job.states.rows)}, epilogue, workers, where,
+        error);
+  };
+  const int group = head.plan.logits_group;
+  return job.fields[FO_TILE_SCALE_TERM] || (job.class_weights && job.softcap != 0)
+             ? with(Exponentials<true>{job, group, repeats})
+             : with(Exponentials<false>{job, group, repeats});
 }
 
 bool make_exponentials(const fo_head* head, const fo_launch* where, fo_error* error) {

@@ -1,14 +1,37 @@
 // What the fused head's kernels share: see core/head/job.h.
 #pragma once
 
+#include <cfloat>
+
 #include "device/states.cuh"
+#include "gemm/shapes.cuh"
+
+extern "C" {
+#include "core/head/job.h"
+}
 
 namespace fo {
 
-FO_DEVICE fo_tiling pull_tiling(const fo_head_job& job, const fo_head_plan& plan) {
-  return fo_pull_tiling(&plan, fo_head_span(&job).bands, job.classes, job.hidden);
+inline Workers workers_of(const fo_head& head, int product) {
+  return {head.plan.workers, head.job.progress + product * head.plan.workers,
+          head.plan.leads[product]};
 }
 
-fo_head_step make_exponentials, repeat_exponentials, make_pulls, add_to_weight_sum;
+// What a tile's sums of a row are against. A row that has the second has its E made again.
+FO_DEVICE float shift_of_tile(float row_shift, float best) {
+  return best - row_shift > float(FO_FARTHEST_ABOVE_SHIFT) ? fmin(best, FLT_MAX) : row_shift;
+}
+
+FO_DEVICE int64_t tile_slot(const fo_head_job& job, int tile, int row) {
+  return int64_t(tile) * (job.most_bands * FO_BAND) + row;
+}
+
+template <class T>
+FO_DEVICE T load_item(const void* from) {
+  return load<T>(static_cast<const char*>(from));
+}
+
+fo_head_step list_tokens, open_rows, make_exponentials, close_rows, repeat_exponentials;
+fo_head_step take_later_indices, smooth_exponentials, make_pulls, finish_rows, add_to_weight_sum;
 
 }  // namespace fo

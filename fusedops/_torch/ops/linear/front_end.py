@@ -8,13 +8,13 @@ from torch import Tensor
 from fusedops import _C
 from fusedops._spec.arguments import check_shape
 from fusedops._spec.linear import check_head
-from fusedops._spec.tokens import FORMS, Tokens, arrays_of, check_range
+from fusedops._spec.tokens import FORMS, Tokens, check_range
 from fusedops._torch.base import private, tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
 from fusedops._torch.logits import checks, composed
 from fusedops._torch.logits.passes import stats_dtype
 
-from . import ahead, flops, loop
+from . import ahead, flops
 from .loop import Head
 from .operators import Forward, Wanted, forward_for
 
@@ -65,9 +65,7 @@ def _counted_rows(
             return None
         if target.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
-        operands = head.input, head.weight, head.bias, *arrays_of(tokens)
-        is_direct = _C.is_direct(*[each for each in operands if each is not None])
-        if is_direct and loop.is_fused(head, tokens, dtype):
+        if ahead.is_fused(head, tokens, dtype):
             return None
     return (target != tokens.ignore_index).flatten().nonzero()[:, 0]
 
@@ -138,12 +136,22 @@ def run(request: Request, check_targets: bool = False) -> Any:
     keep_stats = any(needs) or of_scale or of_token_weight
 
     def results(tokens: Tokens, dtype: torch.dtype) -> Any:
-        if has_kernel and any(needs) and not (of_scale or of_token_weight):
-            early = ahead.try_results(head, tokens, dtype)
+        of_input, *of_head = needs
+        may_work_ahead = has_kernel and not (of_scale or of_token_weight)
+        if may_work_ahead and any(of_head):
+            early = ahead.try_keeping(head, tokens, dtype)
             if early is not None:
                 return early
         # An exported program may never run backward.
-        forms = FORMS[tokens.form].is_reduced and not private.is_exporting()
+        forms = not private.is_exporting() and (
+            FORMS[tokens.form].is_reduced
+            or (
+                may_work_ahead
+                and of_input
+                and not any(of_head)
+                and ahead.forms_input(head, tokens, dtype)
+            )
+        )
         wanted = Wanted(*needs) if forms else Wanted()
         call = Forward(head, tokens, dtype, keep_stats, wanted, forms and of_scale)
         return forward_for(call)(call) if has_kernel else forward_for(call).composed(call)

@@ -64,22 +64,14 @@ def _loop_of(head: Head, tokens: Tokens, **fields: Any) -> Loop:
     )
 
 
-def bytes_to_keep(head: Head, tokens: Tokens, results: Any) -> int:
-    """For backward, by a forward on one rank. 0 unless it is on the fused head."""
-    vocabulary = Vocabulary(tokens, head.weight.shape[0])
-    *_, kept = _C.linear_workspace(
-        None, None, head.input, tokens, vocabulary, results, _loop_of(head, tokens)
-    )
-    return kept
-
-
-def is_fused(head: Head, tokens: Tokens, dtype: torch.dtype) -> bool:
-    """Whether the fused head would take a forward, on tensors that C may view."""
+def needs_of_forward(head: Head, tokens: Tokens, results: Any) -> linear.Needs:
+    """For tensors that C may view."""
     vocabulary = Vocabulary(tokens, head.weight.shape[0])
     ranks = None if tokens.group is None else _ranks(tokens.group, vocabulary, None)
-    results = passes.allocate_results(head.input, head.input.shape[:-1], tokens, dtype, False)
     loop = _loop_of(head, tokens, ranks=ranks)
-    return _C.linear_workspace(None, None, head.input, tokens, vocabulary, results, loop)[2] > 0
+    return linear.Needs(
+        *_C.linear_workspace(None, None, head.input, tokens, vocabulary, results, loop)
+    )
 
 
 def run(
@@ -102,7 +94,7 @@ def run(
     loop = _loop_of(
         head, tokens, is_backward=is_backward, gradients=gradients, ranks=ranks, kept=kept
     )
-    size, least, _ = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
+    size, least, *_ = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
     exchanges = ranks is not None and not is_backward
     if exchanges and limit < least:
         vocabulary.report_workspace(limit, least)

@@ -1,7 +1,8 @@
 """The linear forms and their gradient as PyTorch operators.
 
 A mean or a sum forms its gradients in forward, for an upstream gradient of 1. The first backward
-rescales and hands them over. Any other backward makes the logits again.
+rescales and hands them over. So may results for each token, with a frozen head: see ahead.py.
+Any other backward makes the logits again.
 """
 
 import math
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec import linear
-from fusedops._spec.tokens import Results, Tokens
+from fusedops._spec.tokens import FORMS, Results, Tokens, ignored_index
 from fusedops._torch.base.operator import Gradients, Needs, Operator
 from fusedops._torch.logits import composed, passes
 from fusedops._torch.logits.passes import Upstream
@@ -113,7 +114,15 @@ def _allocate(call: Forward) -> Outputs:
 
 
 def _launch(call: Forward, outputs: Outputs) -> None:
-    loop.run(call.head, call.tokens, outputs, outputs.formed(), is_backward=False)
+    head, tokens, formed = call.head, call.tokens, outputs.formed()
+    forms_each = formed.input is not None and not FORMS[tokens.form].is_reduced
+    if not forms_each or loop.needs_of_forward(head, tokens, outputs).kept_bytes > 0:
+        loop.run(head, tokens, outputs, formed, is_backward=False)
+        return
+    # A compiled call that expected the fused head.
+    loop.run(head, tokens, outputs, linear.Gradients(), is_backward=False)
+    ones = Upstream(outputs.stats, None, torch.ones_like(outputs.picked))
+    loop.run(head, tokens, ones, linear.Gradients(formed.input), is_backward=True)
 
 
 def _composed(call: Forward) -> Outputs:
@@ -132,17 +141,34 @@ def _save(ctx: Any, call: Forward, outputs: Outputs) -> None:
     passes.save_call(ctx, (input, weight, bias, rows), call.tokens, outputs, *formed)
 
 
-def _hand_over(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients | None:
+def _weigh_each_token(ctx: Any, upstream: Outputs) -> Gradients | None:
+    formed, is_eager = ctx.formed.input, not torch.compiler.is_dynamo_compiling()
+    if is_eager:
+        ctx.formed = None
+    if upstream.lse is not None or upstream.entropy is not None:
+        return None
+    _, tokens, _ = passes.saved_call(ctx, upstream)
+    factors = upstream.picked
+    if ignored_index(tokens) is not None:
+        factors = factors.masked_fill(tokens.indices == tokens.ignore_index, 0)
+    factors = factors.reshape(*formed.shape[:-1], 1)
+    in_place = is_eager and _C.is_direct(factors)
+    return {"input": (formed.mul_(factors) if in_place else formed * factors).to(ctx.dtypes[0])}
+
+
+def _hand_over(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients | None:
     formed = ctx.formed
     if formed is None or torch.is_grad_enabled():
         return None
+    if not FORMS[ctx.tokens.form].is_reduced:
+        return _weigh_each_token(ctx, upstream)
     named = zip(
         _OPERANDS, (formed.input, formed.weight, formed.bias, formed.scale), ctx.dtypes, strict=True
     )
     wanted = [(name, each, dtype) for name, each, dtype in named if needs[name]]
     if any([each is None for _, each, _ in wanted]):
         return None
-    factor = upstream * formed.unit
+    factor = upstream.picked * formed.unit
     is_eager = not torch.compiler.is_dynamo_compiling()
     if is_eager:  # under a mode too, so that every rank takes a second backward the same way
         ctx.formed = None
@@ -155,7 +181,7 @@ def _backward(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients:
     if not passes.has_gradient(upstream):
         return {}
     is_wanted = [needs[name] for name in _OPERANDS]
-    gradients = _hand_over(ctx, needs, upstream.picked) if any(is_wanted) else {}
+    gradients = _hand_over(ctx, needs, upstream) if any(is_wanted) else {}
     if gradients is not None and not needs["token_weight"]:
         return gradients
     flops.join_counters()
