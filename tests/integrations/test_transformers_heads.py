@@ -24,7 +24,7 @@ RECIPES = {
     "modules_to_save": ("phi", ["v_proj"], {"modules_to_save": ["lm_head"]}),
     "both saved, tied": ("qwen3", ["v_proj"], {"modules_to_save": ["lm_head", "embed_tokens"]}),
     "on the head": ("gemma2", ["lm_head", "v_proj"], {"r": 3, "lora_dropout": 0.3}),
-    "with biases": ("phi", ["lm_head"], {"lora_bias": True, "lora_alpha": 20}),
+    "with biases": ("phi", ["lm_head"], {"lora_bias": True, "r": CLASSES + 4}),
     "DoRA": ("phi", ["lm_head"], {"use_dora": True}),
     "trainable tokens, tied": ("qwen3", ["v_proj"], {"trainable_token_indices": [5, 7, 60]}),
 }

@@ -5,8 +5,6 @@ no values. Whatever the head's adapters and hooks and the model do to them chang
 is refused. So nothing needs to be known about a family, and no loss can come out wrong.
 """
 
-import math
-import numbers
 from functools import partial
 from typing import Any
 
@@ -17,6 +15,7 @@ from fusedops._torch.base import private
 
 from .formula import Formula
 from .fused_call import FusedCall, current
+from .operations import ARITHMETIC, followed
 from .output import WHY
 
 # What describes a tensor, or ties it into backward, is the empty tensor's own business.
@@ -26,7 +25,6 @@ _UNCHANGED = {
     *("requires_grad", "grad_fn", "is_leaf", "register_hook", "numel", "__hash__"),
 }
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"}
-_ARITHMETIC = {"add", "sub", "mul", "div", "tanh"}
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "radd": "add", "rmul": "mul"}
 _IN_PLACE = {"iadd": "add_", "isub": "sub_", "imul": "mul_", "itruediv": "div_", "idiv": "div_"}
 
@@ -222,80 +220,18 @@ def _apply(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _changed(
     name: str, function: Any, logits: Logits, args: Any, kwargs: dict[str, Any]
 ) -> tuple[Tensor, Formula | None]:
+    """The result's empty tensor, which tracks its dtype, device and hooks, and its formula."""
     empty, formula = _plain(logits), logits.formula
-    if name in ("contiguous", "clone"):
-        return empty, formula
-    if name == "detach":
-        return empty.detach(), formula.detached()
     if name in _CASTS:
         empty = function(empty, *[_plain(each) for each in args], **kwargs)
         return empty, formula if isinstance(empty, Tensor) and empty.is_floating_point() else None
-    if formula.is_transposed:
-        return empty, None
-    if name in ("transpose", "permute") and len(formula.shape()) == 3 and not kwargs:
-        dims = [dim % 3 for dim in (args[0] if len(args) == 1 else args)]
-        is_for_loss = dims in ([1, 2], [2, 1], [0, 2, 1])
-        return empty, formula.but(is_transposed=True) if is_for_loss else None
-    if name in ("view", "reshape") and not kwargs:
-        return empty, _reshaped(formula, args[0] if isinstance(args[0], (tuple, list)) else args)
-    if name in ("flatten", "squeeze", "unsqueeze"):
-        moved = formula.for_tokens(lambda each: function(each, *args, **kwargs))
-        return empty, moved if moved.inputs[0].shape[-1] == formula.inputs[0].shape[-1] else None
-    if name == "getitem":
-        return empty, _indexed(formula, args[0])
-    if name not in _ARITHMETIC or kwargs or len(args) > 1:
-        return empty, None
-    if name == "tanh":
-        return empty, formula.tanh()
-    other = args[0]
-    if isinstance(other, Logits):
-        addend = other.formula.times(-1 if name == "sub" else 1)
-        if name not in ("add", "sub") or addend is None or addend.is_transposed:
-            return empty, None
-        return empty + _plain(other), formula.plus_formula(addend)
-    if isinstance(other, Tensor):
-        other = _plain(other)
-        empty = empty.to(torch.promote_types(empty.dtype, other.dtype)) if other.ndim else empty
-        other = other if other.is_floating_point() else other.float()
-    elif not isinstance(other, numbers.Real):
-        return empty, None
-    if name in ("add", "sub"):
-        return empty, formula.plus(other if name == "add" else -other)
-    return empty, formula.times(other if name == "mul" else 1 / other)
-
-
-def _reshaped(formula: Formula, sizes: Any) -> Formula | None:
-    """Only the tokens may be rearranged."""
-    *tokens, classes = formula.shape()
-    *wanted, last = sizes
-    if last != classes and (last != -1 or math.prod(wanted) != math.prod(tokens)):
-        return None
-    return formula.for_tokens(lambda each: each.reshape(*wanted, each.shape[-1]))
-
-
-def _dims_taken(index: Any) -> int:
-    if isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8):
-        return index.ndim
-    return 0 if index is None or index is Ellipsis else 1
-
-
-def _indexed(formula: Formula, key: Any) -> Formula | None:
-    """Any choice of tokens, and a slice of the classes."""
-    key = key if isinstance(key, tuple) else (key,)
-    if any([isinstance(each, list | bool) for each in key]):
-        return None
-    has_ellipsis = any([each is Ellipsis for each in key])
-    reaches_classes = sum([_dims_taken(each) for each in key]) == len(formula.shape())
-    if key and key[-1] is Ellipsis:
-        return _indexed(formula, key[:-1])
-    if has_ellipsis or reaches_classes:
-        classes = key[-1]
-        if not isinstance(classes, slice):
-            return None
-        is_whole = classes.start is None and classes.stop is None and classes.step is None
-        formula = formula if is_whole else formula.for_classes(classes)
-        key = (*key[:-1], slice(None))
-    return formula.for_tokens(lambda each: each[key])
+    if name == "detach":
+        return empty.detach(), formula.detached()
+    if args and isinstance(args[0], Logits):
+        return empty + _plain(args[0]), followed(name, function, formula, [args[0].formula], kwargs)
+    if name in ARITHMETIC and args and isinstance(args[0], Tensor) and args[0].ndim:
+        empty = empty.to(torch.promote_types(empty.dtype, args[0].dtype))
+    return empty, followed(name, function, formula, [_plain(each) for each in args], kwargs)
 
 
 def _cross_entropy(

@@ -61,6 +61,8 @@ class Head:
         """As declared and as stored: a weight may have been replaced, or flattened by sharding."""
         declared = [getattr(each, "out_features", 0) for each in self.module.modules()]
         stored = [each.shape[0] for each in self.module.parameters() if each.ndim == 2]
+        if declared[0]:  # a layer, whose adapters come after it
+            return declared[0], [*stored, 0][0]
         return max(declared), max([0, *stored])
 
     def may_lose_weight(self) -> bool:
