@@ -180,6 +180,7 @@ def of_each_row(_, logits, labels):
         partial(variant, loss=weighted_by_token),
         partial(variant, loss=weighted_by_class),
         partial(variant, loss=of_each_row),
+        partial(variant, loss=lambda _, logits, labels: F.cross_entropy(logits.mT, labels)),
     ],
 )
 def test_what_a_formula_can_hold_is_exact(make):

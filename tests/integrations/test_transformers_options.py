@@ -159,6 +159,23 @@ def test_training_that_is_never_fused_warns_once(loss_of, reason):
     assert len(caught) == 1 and status(model)[:3] == (True, 0, 2)
 
 
+def test_a_forward_that_sometimes_goes_round_the_head():
+    def forward(input_ids, labels, is_own=False):
+        if not is_own:
+            return usual(input_ids=input_ids, labels=labels)
+        return {"loss": (model.model(input_ids)[0] @ model.lm_head.weight.T).mean()}
+
+    model = build()
+    usual, model.forward = model.forward, forward
+    wanted = model(**batch(), is_own=True)["loss"]
+    loss = patch(model)(**batch(), is_own=True)["loss"]
+    with pytest.warns(UserWarning, match="its head did not"):
+        loss.backward()
+    assert loss.equal(wanted) and status(model)[:3] == (True, 0, 1)
+    with pytest.raises(ValueError, match="uses only its weight"):  # there would be no smoothing
+        patch(model, label_smoothing=0.1)(**batch(), is_own=True)
+
+
 def with_prompt(device="cpu"):
     inputs = batch(device)
     inputs["labels"][:, :5] = -100

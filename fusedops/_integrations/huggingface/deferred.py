@@ -108,6 +108,7 @@ def _untraced_hidden(input: Tensor) -> Tensor:
 
 
 def as_hidden(call: FusedCall, input: Tensor) -> Any:
+    call.has_reached_head = True
     if isinstance(input, Hidden):  # a head within a head
         return input
     if type(input) is not Tensor:

@@ -20,6 +20,7 @@ class FusedCall:
         self._model, self._options = model, options
         self.classes, self.may_lose_weight = head.classes(), head.may_lose_weight()
         self.is_traceable, self.has_gradients = head.is_traceable(), torch.is_grad_enabled()
+        self.has_reached_head = False
         self.products = self.writes = self.losses = 0
         self._ties: list[Tensor] = []
         self._count = count_ahead(head.module, labels) if options["skip_ignored"] is None else None

@@ -32,6 +32,8 @@ def followed(
     if name in ARITHMETIC and len(args) == 1:
         return _combined(name, formula, args[0])
     dims = args[0] if args and isinstance(args[0], (tuple, list)) else args
+    if name == "mT":
+        name, dims = "transpose", [-1, -2]
     if name in ("view", "reshape"):
         return _reshaped(formula, dims)
     if name in ("transpose", "permute") and len(formula.shape()) == 3:

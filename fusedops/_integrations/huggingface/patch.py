@@ -132,7 +132,7 @@ class _CausalPatch:
         self._hook()
         try:
             classes = max(self._head_now().classes())
-            try_out(model, classes, lambda inputs: self._fused(model.forward, (), inputs))
+            try_out(model, classes, lambda inputs: self._fused(model.forward, (), inputs, True))
         except BaseException:
             self._unhook()
             raise
@@ -153,8 +153,8 @@ class _CausalPatch:
         """`called` is the model, or a shallow copy, as accelerate makes to compile its parts."""
         labels = args[self._labels_at] if len(args) > self._labels_at else keywords.get("labels")
         if labels is not None and (called.training or self._evaluation):
-            output = self._fused(stock, args, keywords)
-            tally.count(self.tally, tally.FUSED, output)
+            way, output = self._fused(stock, args, keywords)
+            tally.count(self.tally, way, output)
             return output
         output = _run(None, stock, args, keywords)
         if labels is not None or called.training:
@@ -169,7 +169,10 @@ class _CausalPatch:
             self._hook()  # the vocabulary was resized, say, or an adapter added
         return Head(self._head, self._around, self._makes_loss_module)
 
-    def _fused(self, stock: Forward, args: Any, keywords: dict[str, Any]) -> Any:
+    def _fused(
+        self, stock: Forward, args: Any, keywords: dict[str, Any], is_trial: bool = False
+    ) -> tuple[int, Any]:
+        """How the call went, and its output."""
         head = self._head_now()
         labels = [each for name, each in keywords.items() if "labels" in name and each is not None]
         labels += args[self._labels_at : self._labels_at + 1]
@@ -177,11 +180,14 @@ class _CausalPatch:
         if head.has_backward_hooks():
             raise call.refusal("its head has hooks on backward, which would see no gradient")
         output = _run(call, stock, args, keywords)
+        changes_loss = self._options.get("label_smoothing") or self._options.get("z_loss")
+        if not (call.has_reached_head or is_trial or changes_loss):
+            return tally.BYPASSED, output  # by a wrapper with a loss of its own, which stands
         if not call.products:
             raise call.refusal(head.why_unused())
         if not call.losses:
             raise call.refusal("it takes no cross-entropy of its logits")
-        return without_logits(output, Logits)
+        return tally.FUSED, without_logits(output, Logits)
 
 
 class _Loss:

@@ -19,7 +19,7 @@ _REASONS = [
     "compute_loss_func: pass labels, and for smoothing use patch(model, label_smoothing=...) and "
     "leave label_smoothing_factor at 0",
     "it was called in eval() mode: call model.train(), or use patch(model, evaluation=True)",
-    "its backbone was called without its own forward, as TRL's trainers do: for those, use "
+    "its backbone ran and its head did not, as under TRL's trainers: for those, use "
     "fusedops.trl.enable() in place of patch",
 ]
 
