@@ -60,7 +60,7 @@ class FusedCall:
             input, target = input.flatten(0, -2).index_select(0, rows), target.flatten()[rows]
         cast_to = formula.dtype if formula.is_autocast else None
         with torch.autocast(device.type, cast_to, formula.is_autocast):  # as it was in the head
-            loss = linear_cross_entropy(
+            loss: Tensor = linear_cross_entropy(
                 input,
                 weight,
                 target,
