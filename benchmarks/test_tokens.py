@@ -1,5 +1,6 @@
 """cross_entropy and token_logprobs, forward and backward, against three passes over the logits."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +18,7 @@ from torch.nn import functional
 import fusedops
 
 BF16, FP32 = torch.bfloat16, torch.float32
+DETAILS = ("argmax", "mean_logit", "log_sum_sq_probs")
 FLOATS_A_TOKEN = 16  # of memory beyond the gradient, for each index
 
 
@@ -29,7 +31,11 @@ class Case:
 
     def __str__(self) -> str:
         dtype = "bf16" if self.dtype == BF16 else "fp32"
-        return " ".join([self.operator, "x".join(map(str, self.shape)), dtype, *self.options])
+        words = [
+            f"{name} {'x'.join(map(str, value))}" if name in ("picks", "mask") else name
+            for name, value in self.options.items()
+        ]
+        return " ".join([self.operator, "x".join(map(str, self.shape)), dtype, *words])
 
     def prepared(self) -> tuple[Tensor, Tensor, Function]:
         logits = torch.randn(self.shape, dtype=self.dtype, device="cuda")
@@ -43,9 +49,17 @@ class Case:
             options["weight"] = torch.rand(classes, device="cuda")
         if options.get("scale") == "token":
             options["scale"] = torch.rand(tokens, device="cuda") + 0.5
+        if "token_weight" in options:
+            options["token_weight"] = torch.randn(tokens, device="cuda")
+        if "mask" in options:
+            options["mask"] = torch.rand(options["mask"], device="cuda") < 0.9
+            options["mask"].view(-1, classes)[:, 0] = True
+            index.zero_()
         if not is_loss:
             options["entropy"] = True
-        return logits.requires_grad_(), index, partial(getattr(fusedops, self.operator), **options)
+        function = partial(getattr(fusedops, self.operator), **options)
+        ours = (lambda *args: function(*args)[0]) if "details" in options else function
+        return logits.requires_grad_(), index, ours
 
 
 SHAPES = [((8192, 128256), BF16), ((16384, 50257), BF16), ((16384, 32000), FP32)]
@@ -67,6 +81,14 @@ NEIGHBOURS = [
     loss((8192, 128256), BF16, {"softcap": 30.0}),
     loss((8192, 128256), BF16, {"weight": True}),
     loss((8192, 128256), BF16, {"weight": True, "label_smoothing": 0.1}),
+    loss((8192, 128256), BF16, {"token_weight": True}),
+    loss((8192, 128256), BF16, {"mask": (128256,)}),
+    loss((8192, 128256), BF16, {"mask": (8192, 128256)}),
+    loss((16384, 50257), BF16, {"mask": (50257,)}),
+    stats((8192, 128256), BF16, {"ignore_index": -100}),
+    stats((8192, 128256), BF16, {"details": DETAILS}),
+    stats((16384, 50257), BF16, {"details": DETAILS}),
+    stats((16384, 32000), FP32, {"details": DETAILS}),
     stats((8192, 128256), BF16, {"scale": "token"}),
     stats((8192, 128256), BF16, {"picks": (32,)}),
     stats((8, 1025, 128256), BF16, {"sliced": True}),
@@ -113,9 +135,8 @@ def measure(race: Callable[..., Row], case: Case, with_peers: bool) -> None:
         )
         calls[name] = both_passes(peer, own, index)
     row = race(str(case), {name: partial(device_time, call, 5) for name, call in calls.items()})
-    row.aim_at_floor(
-        3 * logits.numel() * logits.itemsize + 2 * index.nbytes, copy_bandwidth(), 1.10
-    )
+    beside = index.nbytes + math.prod(case.options.get("mask", [0]))
+    row.aim_at_floor(3 * logits.numel() * logits.itemsize + 2 * beside, copy_bandwidth(), 1.10)
     row.aim("fastest peer", min(row.peers.values(), default=None), 1.03)
     row.memory = {name: extra_gibibytes(call) for name, call in calls.items()}
     # The allocator rounds a large block up to 2 MiB.
@@ -130,3 +151,18 @@ def test_headline(race: Callable[..., Row], case: Case, pytestconfig: pytest.Con
 @pytest.mark.parametrize("case", NEIGHBOURS, ids=str)
 def test_neighbour(race: Callable[..., Row], case: Case) -> None:
     measure(race, case, with_peers=False)
+
+
+@pytest.mark.parametrize("picks", [10, 100, 10_000])
+def test_many_indices(race: Callable[..., Row], picks: int) -> None:
+    case = stats((2048, 128256), BF16, {"picks": (picks,)})
+    logits, index, _ = case.prepared()
+    functions: dict[str, Function] = {
+        "fusedops": lambda x, i: fusedops.token_logprobs(x, i).logprobs,
+        "PyTorch": lambda x, i: x.log_softmax(1, FP32).gather(1, i),
+    }
+    calls = {name: both_passes(each, logits, index) for name, each in functions.items()}
+    torch.testing.assert_close(*[call()[0] for call in calls.values()], rtol=0.02, atol=1e-3)
+    row = race(str(case), {name: partial(device_time, call, 5) for name, call in calls.items()})
+    row.aim("fastest peer", row.peers["PyTorch"], 1.03)
+    row.memory = {name: extra_gibibytes(call) for name, call in calls.items()}

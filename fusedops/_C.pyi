@@ -163,17 +163,6 @@ def tokens_backward(
     scale_gradient: _Array | None,
     /,
 ) -> None: ...
-def tokens_fused(
-    allocator: _Allocator,
-    stream: _Stream,
-    logits: _Array,
-    dim: int,
-    tokens: _Tokens,
-    vocabulary: _Vocabulary,
-    results: _Results,
-    gradient: _Array,
-    /,
-) -> None: ...
 
 # Raises IndexError for the first index out of range. The array must be on the CPU.
 def check_indices(index: _Array, classes: int, ignore_index: int | None, name: str, /) -> None: ...

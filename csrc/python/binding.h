@@ -57,7 +57,6 @@ FO_FASTCALL(fo_py_tokens_forward);
 FO_FASTCALL(fo_py_tokens_partial);
 FO_FASTCALL(fo_py_tokens_finish);
 FO_FASTCALL(fo_py_tokens_backward);
-FO_FASTCALL(fo_py_tokens_fused);
 FO_FASTCALL(fo_py_check_indices);
 
 // linear.c

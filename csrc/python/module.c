@@ -14,7 +14,6 @@ static PyMethodDef methods[] = {
     METHOD(tokens_partial, METH_FASTCALL),
     METHOD(tokens_finish, METH_FASTCALL),
     METHOD(tokens_backward, METH_FASTCALL),
-    METHOD(tokens_fused, METH_FASTCALL),
     METHOD(check_indices, METH_FASTCALL),
     METHOD(linear_workspace, METH_FASTCALL),
     METHOD(linear, METH_FASTCALL),

@@ -102,14 +102,6 @@ FO_FASTCALL(fo_py_tokens_backward) {
   return run_pass(&r, &call, fo_tokens_backward);
 }
 
-FO_FASTCALL(fo_py_tokens_fused) {
-  (void)module;
-  reader r;
-  fo_token_call call = start_pass(&r, args, count, 1);
-  call.gradient = take_tensor(&r, "gradient");
-  return run_pass(&r, &call, fo_tokens_fused);
-}
-
 // (indices, classes, ignore_index or None, name)
 FO_FASTCALL(fo_py_check_indices) {
   (void)module;

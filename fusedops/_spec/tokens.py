@@ -119,14 +119,14 @@ def returned(usual: Any, results: Any, details: Any) -> Any:
 
 
 def _counts_classes(tokens: Tokens) -> bool:
-    return tokens.mask is not None and tokens.weight is not None and tokens.smoothing != 0
+    return tokens.mask is not None and tokens.weight is not None and bool(tokens.smoothing)
 
 
 def stats_fields(tokens: Tokens) -> int:
     """As csrc/ops/tokens counts them, here and below."""
-    has_extra = FORMS[tokens.form].has_entropy or tokens.smoothing != 0
-    optional = has_extra, _counts_classes(tokens), tokens.token_weight is not None
-    return _C.STAT_EXTRA + sum([1 for each in optional if each])
+    has_extra = FORMS[tokens.form].has_entropy or tokens.smoothing
+    is_weighted = tokens.token_weight is not None
+    return _C.STAT_EXTRA + bool(has_extra) + _counts_classes(tokens) + is_weighted
 
 
 def partial_fields(tokens: Tokens, picks: int) -> int:
@@ -231,19 +231,21 @@ def _ignore_index(given: Any) -> int:
     return ignored
 
 
-def _details(names: Any, is_loss: bool) -> int:
+def _with_details(tokens: Tokens, names: Any) -> Tokens:
     if not isinstance(names, (tuple, list)):
         raise TypeError(
             f"details is of type {arguments.type_name(names)}: expected a tuple of names"
         )
-    bits = 0
+    if not names:
+        return tokens
+    bits, is_loss = 0, FORMS[tokens.form].is_loss
+    known = list(DETAILS) if is_loss else list(DETAILS)[:-1]
     for name in names:
-        known = list(DETAILS) if is_loss else list(DETAILS)[:-1]
         if not isinstance(name, str) or name not in known:
             wanted = ", ".join(map(repr, known)) + ("" if is_loss else ", or else entropy=True")
             raise ValueError(f"details has {name!r}: expected {wanted}")
         bits |= 1 << known.index(name)
-    return bits
+    return tokens._replace(details=bits)
 
 
 def for_loss(
@@ -270,10 +272,11 @@ def for_loss(
     if scale is not None and not is_traced_scalar(scale) and not _is_scale_array(scale):
         scale, number = None, _finite("scale", scale)
     form, penalty = REDUCTIONS[reduction], _finite("z_loss", z_loss)
-    options = number, _softcap(softcap), form, ignored, smoothing, penalty
-    return Tokens(
-        target, weight, scale, token_weight, mask, *options, details=_details(details, True)
+    cap = _softcap(softcap)
+    tokens = Tokens(
+        target, weight, scale, token_weight, mask, number, cap, form, ignored, smoothing, penalty
     )
+    return _with_details(tokens, details)
 
 
 def _is_scale_array(scale: Any) -> bool:
@@ -288,14 +291,7 @@ def for_logprobs(
     if is_number(scale):
         scale, number = None, _finite("scale", scale)
     form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
-    has_ignored = ignore_index is not None
-    options = (
-        number,
-        _softcap(softcap),
-        form,
-        _ignore_index(ignore_index) if has_ignored else 0,
-        0.0,
-        0.0,
-    )
-    bits = _details(details, False)
-    return Tokens(index, None, scale, None, None, *options, details=bits, has_ignored=has_ignored)
+    tokens = Tokens(index, None, scale, None, None, number, _softcap(softcap), form, 0, 0.0, 0.0)
+    if ignore_index is not None:
+        tokens = tokens._replace(ignore_index=_ignore_index(ignore_index), has_ignored=True)
+    return _with_details(tokens, details)

@@ -27,6 +27,17 @@ def to_jax(jax, xp):
     return lambda array: jax.device_put(np.array(array if xp is np else array.get()), device)
 
 
+def test_a_scale_of_one_element_and_details(xp, to_jax):
+    logits, target = np.random.default_rng(0).normal(size=(3, 5)).astype("float32"), np.arange(3)
+    wanted = torch.tensor(2.0 * logits).double().log_softmax(1).diagonal()
+    arrays = [to_jax(xp.asarray(each)) for each in (logits, target, np.float32([2]))]
+    out = xp.zeros(3, "float32")
+    fusedops.cross_entropy(*arrays[:2], scale=arrays[2], reduction="none", out=out)
+    assert out.tolist() == pytest.approx((-wanted).tolist(), rel=1e-5)
+    _, details = fusedops.token_logprobs(*arrays[:2], details=("argmax",), out=(out, out.copy()))
+    assert details["argmax"].tolist() == logits.argmax(1).tolist()
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_out_is_refused(xp, to_jax, name):
     case = case_of(name, xp)

@@ -14,11 +14,7 @@ from token_cases import LOSS_OPTIONS, PLANS, loss_options
 from token_oracle import check_loss, loss_of, targets
 
 import fusedops
-from fusedops import _C, _plans
-from fusedops._spec.tokens import Results, for_loss
-from fusedops._torch.base.hooks import workspace
-from fusedops._torch.logits import passes
-from fusedops._torch.parallel.vocabulary import Vocabulary
+from fusedops import _plans
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -55,20 +51,13 @@ def test_token_options(device, dtype, picks):
     ids=lambda plan: "-".join(map(str, plan.values())),
 )
 def test_each_plan_of_the_fused_pass(kernel_device, dtype, plan):
-    """With no product before it, so that the bounds on a loss from logits hold."""
-    classes, working = 4099, torch.promote_types(dtype, torch.float32)
+    """With products that round nothing, so that the bounds on a loss from logits hold."""
+    classes = 4099
     target = torch.tensor([0, 1500, classes - 4, classes - 1, -100], device=kernel_device)
 
-    def fused(logits, target, label_smoothing=0, softcap=None, **_):
-        tokens = for_loss(target, None, None, "sum", label_smoothing, None, softcap, 0)
-        vocabulary, chunk = Vocabulary(tokens, classes), logits.detach().clone()
-        partial = logits.new_empty(5, len(target), dtype=working)
-        _C.tokens_fused(
-            workspace, None, chunk, 1, tokens, vocabulary, Results(stats=partial), chunk
-        )
-        results = passes.allocate_results(chunk, target.shape, tokens, dtype, False)
-        passes.finish(partial, tokens, vocabulary, results)
-        return results.picked + ((logits - logits.detach()) * chunk).sum()
+    def fused(logits, target, **options):
+        identity = torch.eye(len(logits), dtype=dtype, device=kernel_device)
+        return fusedops.linear_cross_entropy(identity, logits.T, target, **options)
 
     with _plans.forced(**plan), mock.patch.object(fusedops, "cross_entropy", fused):
         for options in ({}, {"label_smoothing": 0.1, "softcap": 8.0}):

@@ -161,9 +161,8 @@ def test_only_routes_that_store_logits_wait_to_skip(kernel_device, hidden):
     is_fused = hidden == 64 and (
         kernel_device == "cpu" or torch.cuda.get_device_capability() == (9, 0)
     )
-    with mock.patch.object(
-        torch.Tensor, "nonzero", autospec=True, side_effect=torch.nonzero
-    ) as wait:
+    wait = mock.Mock(wraps=torch.nonzero)
+    with mock.patch.object(torch.Tensor, "nonzero", lambda flags: wait(flags)):
         fusedops.linear_cross_entropy(
             input, weight, targets((9,), 64, kernel_device, 0.5), skip_ignored=True
         )

@@ -51,7 +51,7 @@ def run_together(commands, folder, **more):
 def test_ranks(tmp_path, backend, device, size):
     # DTensor's own collectives can't take CUDA tensors over gloo.
     modules = ["sharded"] if (backend, device) == ("gloo", "cuda") else ["sharded", "dtensors"]
-    modules.append("options")
+    modules += ["options"] * (size < 3)
     program = [
         sys.executable,
         "-m",

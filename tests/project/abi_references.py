@@ -85,7 +85,6 @@ CASES = [  # an entry, its arguments and its result
     ("tokens_partial", (*host, x, 1, *loss, results(stats=state)), None),
     ("tokens_finish", (*host, states, 0, *loss, results(row)), None),
     ("tokens_backward", (*host, x, 1, *loss, results(row, zeros(2, 2)), like_x, None), None),
-    ("tokens_fused", (*host, x, 1, *loss, results(stats=state), like_x), None),
     ("linear_workspace", linear, needs),
     ("linear", (*linear, zeros(needs[0], code=UINT, bits=8)), None),
     ("linear_rescale", (*host, x, zeros(), like_x), None),

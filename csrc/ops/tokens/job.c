@@ -184,6 +184,13 @@ static int64_t stats_fields(const pass_call* call, const fo_token_job* job) {
                                    : job->extras.stats_fields;
 }
 
+static bool holds_one_number(const fo_tensor* tensor) {
+  for (int d = 0; d < tensor->ndim; ++d) {
+    if (tensor->shape[d] != 1) return false;
+  }
+  return true;
+}
+
 static bool place_operand(const pass_call* call, int operand, frame* f, fo_token_job* job,
                           fo_error* error) {
   const fo_tensor* tensor = call->tensors[operand];
@@ -195,6 +202,8 @@ static bool place_operand(const pass_call* call, int operand, frame* f, fo_token
       return place_picked(call, f, job, error);
     case FO_CLASS_WEIGHT:
       return place_weight(call, f, job, error);
+    case FO_TOKEN_SCALE:
+      return holds_one_number(tensor) || place(f, tensor, operand, -1, -1, error);
     case FO_CLASS_MASK:
       return place_mask(call, f, error);
     case FO_GRADIENT:

@@ -12,7 +12,7 @@ typedef struct {
   int64_t dim;                    // 0 to finish
   const fo_tensor* index;         // (*T) or (*T, K)
   const fo_tensor* class_weight;  // (options.classes)
-  const fo_tensor* scale;         // (*T)
+  const fo_tensor* scale;         // (*T), or one number
   double scale_number;            // stands in for it
   const fo_tensor* token_weight;  // (*T), of a loss
   const fo_tensor* mask;          // of a loss: bools that broadcast to the logits

@@ -43,17 +43,18 @@ void tokens_forward_kernel(FO_PARAMS(typename Portion::P) p) {
 
   typename S::fo_token_total total = {0, 0};
   const int lanes = 1 << p.lane_bits;
-  if (seat.split == 0 && (seat.lane == 0 || seat.lane < p.rules.extras.picks)) {
+  const int lane = S::picks_several(p.rules) ? seat.lane : 0;
+  if (seat.split == 0 && seat.lane == lane && (lane == 0 || lane < p.rules.extras.picks)) {
     row = find_token(p, seat.unit);
     if constexpr (S::kDescribes) {
       if (row.width > 0 && seat.lane == 0)
         S::deliver(p.rules, row.at, token, others, token.counted && !is_masked, score);
     }
     if (row.width > 0 && p.rules.stops_halfway) {
-      S::fo_write_partial(&p.rules, row.at, token, others, score, seat.lane, lanes);
+      S::fo_write_partial(&p.rules, row.at, token, others, score, lane, lanes);
     } else if (row.width > 0) {
-      if (seat.lane > 0) score = S::fo_picked_score(&p.rules, row.at, token, 0);
-      total = S::fo_write_results(&p.rules, row.at, token, others, score, seat.lane, lanes);
+      if (lane > 0) score = S::fo_picked_score(&p.rules, row.at, token, 0);
+      total = S::fo_write_results(&p.rules, row.at, token, others, score, lane, lanes);
     }
   }
   leave_team(p);
