@@ -74,8 +74,8 @@ class Server:
             runner(lambda job, *_, kind=kind: self._run(kind, job))
             for kind in range(len(self._job_bytes))
         ]
-        # The last entry, for products, stays null.
-        self._table = (ctypes.c_void_p * (len(self._callbacks) + 1))(
+        # The last two entries, for products and the fused head, stay null.
+        self._table = (ctypes.c_void_p * (len(self._callbacks) + 2))(
             *[ctypes.cast(each, ctypes.c_void_p) for each in self._callbacks]
         )
 
