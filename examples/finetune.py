@@ -5,13 +5,16 @@ the text of Python's help().
 """
 
 import argparse
+import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 from timing import DEVICE, ON_GPU
 from torch import Tensor
+from torch.nn import Module
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusedops
@@ -19,7 +22,7 @@ import fusedops
 BATCH, LENGTH = (32, 128) if ON_GPU else (2, 32)
 PROMPT = LENGTH // 4  # tokens that are read, but not trained on
 MOST_LINES = 20
-TOLERANCE, BF16_TOLERANCE = 1e-3, 1e-2
+TOLERANCE = 1e-3
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("steps", type=int, nargs="?", default=20)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file to train on")
-    parser.add_argument("--bf16", action="store_true", help="under autocast, beside a run in fp32")
+    parser.add_argument("--bf16", action="store_true", help="train under autocast")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"steps is {arguments.steps}: expected at least 1")
@@ -47,12 +50,16 @@ def draw_batches(arguments: argparse.Namespace) -> Tensor:
     return ids[starts + torch.arange(LENGTH)].to(DEVICE)
 
 
-def train(name: str, batches: Tensor, patched: bool, bf16: bool) -> Tensor:
+def nudge(model: Module) -> None:
+    for each in model.parameters():
+        each.detach().nextafter_(each.detach().new_full((), math.inf))
+
+
+def train(name: str, batches: Tensor, bf16: bool, change: Callable[[Module], object]) -> Tensor:
     torch.manual_seed(0)  # the same dropout
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).train()
-    if patched:
-        fusedops.transformers.patch(model)  # the one line
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    change(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     losses, start = [], time.perf_counter()
     for ids in batches:
         labels = ids.clone()
@@ -69,26 +76,26 @@ def train(name: str, batches: Tensor, patched: bool, bf16: bool) -> Tensor:
 
 def main() -> None:
     arguments = parse_arguments()
-    batches, bf16 = draw_batches(arguments), arguments.bf16
-    runs = {"unpatched": (False, bf16), "patched": (True, bf16)}
-    runs |= {"in fp32": (False, False)} if bf16 else {}
+    batches = draw_batches(arguments)
     steps = torch.arange(len(batches)).chunk(MOST_LINES)  # a line is the mean of a few
-    losses = {name: train(arguments.model, batches, *how) for name, how in runs.items()}
-    curves = {name: torch.stack([each[at].mean() for at in steps]) for name, each in losses.items()}
-    print("step", *[f"{name:>10}" for name in curves])
-    for line, at in enumerate(steps):
-        print(f"{at[-1] + 1:4}", *[f"{curve[line]:10.5f}" for curve in curves.values()])
 
-    exact = curves["in fp32" if bf16 else "unpatched"]
-    errors = {name: (curve / exact - 1).abs().max().item() for name, curve in curves.items()}
+    def curve(change: Callable[[Module], object]) -> Tensor:
+        losses = train(arguments.model, batches, arguments.bf16, change)
+        return torch.stack([losses[at].mean() for at in steps])
+
+    theirs, ours = curve(lambda _: None), curve(fusedops.transformers.patch)  # the one line
+    print("step  unpatched  patched")
+    for at, unpatched, patched in zip(steps, theirs, ours, strict=True):
+        print(f"{at[-1] + 1:4}  {unpatched:9.5f}  {patched:7.5f}")
+    error = (ours / theirs - 1).abs().max().item()
     card = torch.cuda.get_device_name() if ON_GPU else "the CPU"
-    print(f"on {card}: relative difference {errors['patched']:.1e} from unpatched in fp32")
-    most = TOLERANCE
-    if bf16:
-        print(f"  unpatched in bf16: {errors['unpatched']:.1e}")
-        most = max(BF16_TOLERANCE, 2 * errors["unpatched"])
-    if not errors["patched"] <= most:
-        raise SystemExit(f"the losses differ by more than {most:.1e}")
+    print(f"on {card}: relative difference {error:.1e}")
+    if not error <= TOLERANCE:
+        # Some models amplify any rounding. Then the measure is how far one differs from itself.
+        noise = (curve(nudge) / theirs - 1).abs().max().item()
+        print(f"unpatched, with each weight moved by one ulp: relative difference {noise:.1e}")
+        if not error <= 3 * noise:
+            raise SystemExit("the losses differ by more than rounding explains")
 
 
 if __name__ == "__main__":
