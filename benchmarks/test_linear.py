@@ -46,4 +46,4 @@ def test_ten_times_the_tokens(race: Callable[..., Row], shape: Shape) -> None:
         "floor": lambda: [tenth()[0] for _ in range(10)],
     }
     row = measure(race, head.name("linear_cross_entropy"), steps, None, OVER_FLOOR[shape])
-    row.aim_at_memory(MOST_GIBIBYTES + 4 * (head.weight.numel() + 16 * len(head.target)) / 2**30)
+    row.aim_at_memory(MOST_GIBIBYTES)
