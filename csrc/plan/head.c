@@ -68,7 +68,7 @@ static void cut_into_chunks(const fo_head_demand* d, fo_head_plan* plan) {
   plan->chunks = fo_ceil_div(bands, fitting);
   plan->most_bands = (int)even_part(bands, fitting);
   // What is left lets the pulls be cut into more parts.
-  const int64_t left = fo_min(limit - plan->most_bands * lasting_bytes(d), FO_HEAD_PULLS_BYTES);
+  const int64_t left = limit - plan->most_bands * lasting_bytes(d);
   plan->pull_bands = (int)fo_clamp(left / pulls_bytes(d), plan->most_bands,
                                    (int64_t)plan->most_bands * plan->most_splits);
 }
@@ -79,12 +79,20 @@ static fo_head_summing summing_of(const fo_head_demand* d, const fo_head_plan* p
   return chunks <= FO_HEAD_CHUNKS_RUNNING ? FO_SUM_RUNNING : FO_SUM_IN_FP32;
 }
 
+static fo_tiling pulls_of_full_chunk(const fo_head_demand* d, const fo_head_plan* plan) {
+  fo_tiling tiling = fo_pull_tiling(plan, plan->most_bands, (int)d->classes, (int)d->hidden);
+  tiling.splits = fo_pull_splits(plan, &tiling);
+  return tiling;
+}
+
 // Both are for a full chunk. A narrower tile loads more for each sum.
 static int64_t pull_cost(const fo_head_demand* d, fo_head_plan plan, int width) {
   plan.pull_width = width;
-  fo_tiling tiling = fo_pull_tiling(&plan, plan.most_bands, (int)d->classes, (int)d->hidden);
-  tiling.splits = fo_pull_splits(&plan, &tiling);
-  return (width + FO_HEAD_TILE_OVERHEAD) * fo_time_of(&tiling, plan.workers, plan.split_overhead);
+  const fo_tiling tiling = pulls_of_full_chunk(d, &plan);
+  const int64_t step = fo_ceil_div(width, FO_HEAD_PULL_GRAIN) * FO_HEAD_PULL_GRAIN;
+  const bool waits_for_loads = width > FO_LOGITS_WIDTH && step < FO_HEAD_NARROWEST_OF_FOUR_BOXES;
+  return ((waits_for_loads ? FO_HEAD_NARROWEST_OF_FOUR_BOXES : step) + FO_HEAD_TILE_OVERHEAD) *
+         fo_time_of(&tiling, plan.workers, plan.split_overhead);
 }
 
 static int64_t weight_cost(const fo_head_demand* d, fo_head_plan plan, int width) {
@@ -107,7 +115,7 @@ static int cheapest_width(const fo_head_demand* d, const fo_head_plan* plan,
 static void choose_groups(const fo_head_demand* d, fo_head_plan* plan) {
   const int64_t resident = FO_HEAD_RESIDENT_BYTES / (FO_BAND * d->hidden * BF16_BYTES);
   plan->logits_group = (int)even_part(plan->most_bands, fo_max(resident, FO_HEAD_SQUARE_GROUP));
-  plan->pull_group = FO_HEAD_SQUARE_GROUP;
+  plan->pull_group = (int)even_part(plan->most_bands, FO_HEAD_SQUARE_GROUP * 3 / 2);
   plan->weight_group = resident >= plan->most_bands ? 1 : FO_HEAD_SQUARE_GROUP;
 }
 
@@ -119,6 +127,10 @@ fo_head_plan fo_plan_head(const fo_head_demand* demand) {
   choose_groups(demand, &plan);
   plan.summing = summing_of(demand, &plan);
   plan.pull_width = cheapest_width(demand, &plan, pull_cost);
+  const int64_t used = (int64_t)plan.most_bands * pulls_of_full_chunk(demand, &plan).splits;
+  plan.pull_bands =
+      (int)fo_min(plan.pull_bands, fo_max(used, FO_HEAD_PULLS_BYTES / pulls_bytes(demand)));
+  plan.pull_lead = demand->hidden > FO_HEAD_UNPACED_HIDDEN ? FO_HEAD_PULL_LEAD : 0;
   plan.weight_width = cheapest_width(demand, &plan, weight_cost);
   return plan;
 }

@@ -162,11 +162,21 @@ enum {
   FO_HEAD_RESIDENT_BYTES = 16 << 20,
   // Operands that only pass through are read least by a square of tiles, which has this side.
   FO_HEAD_SQUARE_GROUP = 8,
+  // The steps that a worker on the pulls may be ahead of the slowest. Up to this hidden size, the
+  // few
+  // that share a band stay together by themselves.
+  FO_HEAD_PULL_LEAD = 16,
+  FO_HEAD_UNPACED_HIDDEN = 1024,
+  // The pulls load the weight as it lies, so a tile should start on a sector of 32 bytes.
+  FO_HEAD_PULL_GRAIN = 16,
+  // A narrower tile of four boxes waits for its loads.
+  FO_HEAD_NARROWEST_OF_FOUR_BOXES = 224,
   // What a step of a tile costs beyond its width, in columns.
   FO_HEAD_TILE_OVERHEAD = 24,
   // A part of the pulls' depth costs about this many steps more, for writing and reading its sums.
   FO_HEAD_SPLIT_STEPS = 12,
   FO_HEAD_MOST_SPLITS = 32,
+  // Kept for those parts even if a full chunk needs less, since ignored tokens shorten it.
   FO_HEAD_PULLS_BYTES = 96 << 20,
   // With no gradient, chunks that fit this already hide each pass over the weight.
   FO_HEAD_SUMS_BYTES = 60 << 20,

@@ -60,7 +60,7 @@ struct Matrices {
 
 struct Workers {
   int count;  // pairs of blocks
-  // See hopper/pace.cuh. Null lets each go at its own pace.
+  // See hopper/pace.cuh. A lead of 0 lets each go at its own pace.
   int32_t* progress;
   int most_lead;
 };

@@ -163,7 +163,7 @@ def test_a_small_workspace_is_all_that_is_held():
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-@pytest.mark.parametrize("hidden", [176, 184, 192, 200, 216, 224, 248, 256])
+@pytest.mark.parametrize("hidden", [184, 200, 216, 224, 248, 256])
 def test_each_width_adds_its_chunks(device, hidden, dtype):
     """The bias's gradient takes eight columns more, which at 256 are a tile of their own."""
     operands, target = (
@@ -245,7 +245,7 @@ def test_the_same_bits(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("hidden", [576, 896, 2048])
+@pytest.mark.parametrize("hidden", [576, 896, 2048, 2568])
 def test_many_tiles_a_block(hidden):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

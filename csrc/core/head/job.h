@@ -56,8 +56,6 @@ typedef struct {
   float mass, bias_mass;
 } fo_head_status;
 
-enum { FO_LOGITS_PRODUCT, FO_PULL_PRODUCT, FO_WEIGHT_PRODUCT, FO_PRODUCTS };
-
 // One chunk of a range of tokens. There is one range, unless ranks must agree on where chunks end.
 // A row is one of the chunk's counted tokens. What is not wanted is null.
 typedef struct {
@@ -75,7 +73,7 @@ typedef struct {
   const float* bias;  // reaching to the end of the last tile
 
   fo_head_status* status;
-  int32_t* progress;  // (FO_PRODUCTS, workers): see cuda/gemm/hopper/pace.cuh
+  int32_t* progress;  // of each worker on the pulls: see cuda/gemm/hopper/pace.cuh
   int32_t* order;     // the range's counted tokens, and from its far end backwards the others
   fo_head_row* rows;
   fo_head_map* maps;
@@ -114,7 +112,7 @@ typedef struct {
   int logits_group, pull_group, weight_group;  // see fo_tiling
   int most_splits, split_overhead;             // see fo_best_splits
   fo_head_summing summing;
-  int leads[FO_PRODUCTS];  // the steps that a worker may be ahead of the slowest, or 0 for any
+  int pull_lead;  // the steps that a worker may be ahead of the slowest, or 0 for any
 } fo_head_plan;
 
 // All that a step takes. Only those between the products need the last two.

@@ -22,7 +22,7 @@ enum {
 
 // That the gradient products are compiled for, so that any hidden size wastes few columns. The
 // weight's gradient takes those up to FO_LOGITS_WIDTH in turns.
-#define FO_GRADIENT_WIDTHS(X) X(256) X(232) X(224) X(208) X(200) X(192)
+#define FO_GRADIENT_WIDTHS(X) X(256) X(232) X(224) X(208) X(192)
 
 FO_ANYWHERE int fo_tiles_over(int extent, int size) { return (extent + size - 1) / size; }
 

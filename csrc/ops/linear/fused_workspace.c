@@ -92,8 +92,7 @@ void fo_lay_out_fused(fo_arena* a, fo_loop* loop) {
       .of_input = loop->input_sum,
       .bias_sum = (float*)loop->bias_sum.data};
   fused->job.status = reserve_items(a, 1, sizeof(fo_head_status));
-  fused->job.progress =
-      reserve_items(a, (int64_t)FO_PRODUCTS * fused->plan.workers, sizeof(int32_t));
+  fused->job.progress = reserve_items(a, fused->plan.workers, sizeof(int32_t));
   fused->job.order = reserve_items(a, fused->plan.range_tokens, sizeof(int32_t));
   lay_out_rows(a, loop);
   lay_out_tiles(a, loop);

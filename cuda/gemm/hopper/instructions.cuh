@@ -176,8 +176,7 @@ FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
   ", %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71" \
   ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85" \
   ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97"
-#define FO_SUMS_200 FO_SUMS_192 ", %98, %99, %100, %101"
-#define FO_SUMS_208 FO_SUMS_200 ", %102, %103, %104, %105"
+#define FO_SUMS_208 FO_SUMS_192 ", %98, %99, %100, %101, %102, %103, %104, %105"
 #define FO_SUMS_224 FO_SUMS_208 ", %106, %107, %108, %109, %110, %111, %112, %113"
 #define FO_SUMS_232 FO_SUMS_224 ", %114, %115, %116, %117"
 #define FO_SUMS_256 \
@@ -186,8 +185,7 @@ FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define FO_TIE_12(i) FO_TIE_4(i), FO_TIE_4(i + 4), FO_TIE_4(i + 8)
 #define FO_TIE_40(i) FO_TIE_12(i), FO_TIE_12(i + 12), FO_TIE_12(i + 24), FO_TIE_4(i + 36)
 #define FO_TIED_192 FO_TIE_40(0), FO_TIE_40(40), FO_TIE_12(80), FO_TIE_4(92)
-#define FO_TIED_200 FO_TIED_192, FO_TIE_4(96)
-#define FO_TIED_208 FO_TIED_200, FO_TIE_4(100)
+#define FO_TIED_208 FO_TIED_192, FO_TIE_4(96), FO_TIE_4(100)
 #define FO_TIED_224 FO_TIED_208, FO_TIE_4(104), FO_TIE_4(108)
 #define FO_TIED_232 FO_TIED_224, FO_TIE_4(112)
 #define FO_TIED_256 FO_TIED_232, FO_TIE_12(116)
@@ -204,7 +202,6 @@ FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
   }
 
 FO_MULTIPLY(192, "%98, %99")
-FO_MULTIPLY(200, "%102, %103")
 FO_MULTIPLY(208, "%106, %107")
 FO_MULTIPLY(224, "%114, %115")
 FO_MULTIPLY(232, "%118, %119")

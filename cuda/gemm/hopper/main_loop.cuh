@@ -174,8 +174,13 @@ FO_DEVICE void multiply_tiles(const Params& p, const fo_tiling& tiling, int warp
     ring.previous().release();
     if (Shape::kTurns) ring.advance(tile.steps);
     FO_UNROLL for (auto& piece : sums) { FO_UNROLL for (float& sum : piece) pin(sum); }
-    FO_UNROLL for (int i = 0; i < kPieces; ++i)
-        p.epilogue.finish(place(i), sums[i], writer, held[i]);
+    // One copy of the epilogue for both pieces, or it outgrows the instruction cache.
+    FO_NO_UNROLL for (int i = 0; i < kPieces; ++i) {
+      p.epilogue.finish(place(i), sums[0], writer, held[0]);
+      if (i + 1 == kPieces) break;
+      FO_UNROLL for (int j = 0; j < Shape::kWidth / 2; ++j) sums[0][j] = sums[kPieces - 1][j];
+      held[0] = held[kPieces - 1];
+    }
   }
   writer.finish();
 }

@@ -1,8 +1,7 @@
 // Keeps a product's workers within a few steps of each other.
 //
 // Those that share an operand find it in L2 only while they are close. Left alone, one that falls
-// behind must read from memory, and so falls further: a long product then reads its operands two or
-// three times as often, and the card pays for that with its clock.
+// behind must read from memory, and so falls further, until a long product is bound by memory.
 #pragma once
 
 #include "gemm/hopper/instructions.cuh"
@@ -14,7 +13,7 @@ namespace fo {
 class Pace {
  public:
   FO_DEVICE Pace(const Workers& workers, bool speaks_for_pair)
-      : workers_(workers), is_kept_(workers.progress && speaks_for_pair && workers.most_lead > 0) {}
+      : workers_(workers), is_kept_(speaks_for_pair && workers.most_lead > 0) {}
 
   // It goes by what it asked for a stride ago, since the loads can't wait for an answer.
   FO_DEVICE void after_step(int step) {

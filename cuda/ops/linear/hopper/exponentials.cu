@@ -11,6 +11,8 @@ constexpr int kWidth = FO_LOGITS_WIDTH, kSums = kWidth / 2;
 using Scores = float[kSums];
 using Pair = Array<float, 2>;  // for a thread's two rows
 using R = Rules<float>;
+// It stands in for 0, so that a score still tells its logit.
+constexpr float kLeastScale = 0x1p-80F;
 
 template <class Join>
 FO_DEVICE Pair across_quad(Pair pair, Join join) {
@@ -28,30 +30,26 @@ class Piece {
       : job_(job), place_(place), z_(z) {
     FO_UNROLL for (int h = 0; h < 2; ++h) {
       const auto row = same_bits<fo_head_row>(load_item<Array<float, 4>>(&job.rows[place.row(h)]));
-      shifts_[h] = row.shift, scales_[h] = row.scale, targets_[h] = row.target - place.column(0);
+      shifts_[h] = row.shift, targets_[h] = row.target - place.column(0);
+      scales_[h] = fabs(row.scale) < kLeastScale ? kLeastScale : row.scale;
     }
   }
 
-  // Against the row's shift, since a row that overflows comes here again.
+  // The scale's terms are against the row's shift, since a row that overflows comes here again.
+  // With no cap and no map, they come with the sums.
+  FO_DEVICE bool sums_scale_terms() const {
+    return kRare && job_.fields[FO_TILE_SCALE_TERM] && job_.softcap == 0 && !job_.is_whole;
+  }
+
   FO_DEVICE void leave_scale_terms() const {
-    const auto leave = [&](auto term_at) {
-      leave_total(FO_TILE_SCALE_TERM, [&](int i) {
-        const bool counts =
-            Place::offset_of(i) != targets_[Place::half_of(i)] && z_[i] != -INFINITY;
-        const float term = term_at(i, scales_[Place::half_of(i)]) * z_[i];
-        return counts ? term : 0;
-      });
-    };
-    if (job_.softcap == 0 && !job_.is_whole) {
-      leave([&](int i, float scale) {
-        return exponential(distance(i, rounded_product(z_[i], scale)));
-      });
-      return;
-    }
+    if (!kRare || !job_.fields[FO_TILE_SCALE_TERM] || sums_scale_terms()) return;
     const Whole whole(*this);
-    leave([&](int i, float scale) {
-      return whole.at(i, job_.softcap == 0 ? rounded_product(z_[i], scale)
-                                           : capped(z_[i], scale * inverse_cap(), job_.softcap));
+    leave_total(FO_TILE_SCALE_TERM, [&](int i) {
+      const float logit = z_[i], scale = scales_[Place::half_of(i)];
+      const float score = job_.softcap == 0 ? rounded_product(logit, scale)
+                                            : capped(logit, scale * inverse_cap(), job_.softcap);
+      const float term = whole.at(i, score) * logit;
+      return Place::offset_of(i) != targets_[Place::half_of(i)] && logit != -INFINITY ? term : 0;
     });
   }
 
@@ -62,11 +60,9 @@ class Piece {
     if (cap == 0 && !job_.has_scale) return;
     if (cap == 0) {
       // -inf must stay, whatever the scale. One select after the product would spill.
-      const auto is_zero = [&](int h) { return fabs(scales_[h]) < FLT_MIN; };
-      const float scales[] = {is_zero(0) ? FLT_MIN : scales_[0], is_zero(1) ? FLT_MIN : scales_[1]};
       if (job_.bias)
-        change([&](float z, int h) { return z == -INFINITY ? copysign(z, -scales[h]) : z; });
-      change([&](float z, int h) { return rounded_product(z, scales[h]); });
+        change([&](float z, int h) { return z == -INFINITY ? copysign(z, -scales_[h]) : z; });
+      change([&](float z, int h) { return rounded_product(z, scales_[h]); });
     } else if (cap <= kLargestRoughCap && !job_.bias) {
       change([&](float z, int h) { return roughly_capped(z, rates[h], cap); });
     } else {
@@ -88,7 +84,7 @@ class Piece {
     best = across_quad(best, Larger());
     FO_UNROLL for (int h = 0; h < 2; ++h) shifts_[h] = shift_of_tile(shifts_[h], best.item[h]);
     if (job_.fields[FO_TILE_BEST_CLASS]) leave_best_classes(best);
-    if (job_.fields[FO_TILE_TOTAL]) leave_total(FO_TILE_TOTAL, [&](int i) { return z_[i]; });
+    if (job_.fields[FO_TILE_TOTAL]) leave_total_of_scores();
     if (kRare && job_.fields[FO_TILE_WEIGHTED_TOTAL])
       leave_total(FO_TILE_WEIGHTED_TOTAL, [&](int i) { return z_[i] * class_weight(i); });
     return best;
@@ -110,7 +106,7 @@ class Piece {
   // Writes E if it is wanted, and returns its sums.
   template <class Writer>
   FO_DEVICE Pair take_terms(Writer& writer, bool has_sums) const {
-    Pair sums = {}, moments = {}, squares = {};
+    Pair sums = {}, moments = {}, squares = {}, scored = {};
     const auto term_at = [&](int i) {
       const float term = exponential(distance(i, z_[i]));
       sums.item[Place::half_of(i)] += term;
@@ -120,6 +116,7 @@ class Piece {
       const float term = term_at(i);
       moments.item[Place::half_of(i)] += term * R::fo_finite_distance(distance(i, z_[i]));
       squares.item[Place::half_of(i)] += term * term;
+      if (kRare) scored.item[Place::half_of(i)] += term * fmax(z_[i], -FLT_MAX);
       return term;
     };
     const auto take = [&](auto value_at) {
@@ -132,10 +129,15 @@ class Piece {
         write(writer, [&](int i) { return value_at(i) * cap_slope(z_[i], inverse); });
       }
     };
-    if (has_sums && (job_.fields[FO_TILE_MOMENT] || job_.fields[FO_TILE_SQUARES])) {
+    if (sums_scale_terms() ||
+        (has_sums && (job_.fields[FO_TILE_MOMENT] || job_.fields[FO_TILE_SQUARES]))) {
       take(measured_at);
-      if (job_.fields[FO_TILE_MOMENT]) leave(FO_TILE_MOMENT, across_quad(moments, Add()));
-      if (job_.fields[FO_TILE_SQUARES]) leave(FO_TILE_SQUARES, across_quad(squares, Add()));
+      FO_UNROLL for (int h = 0; h < 2; ++h) scored.item[h] *= reciprocal(scales_[h]);
+      if (sums_scale_terms()) leave(FO_TILE_SCALE_TERM, across_quad(scored, Add()));
+      if (has_sums && job_.fields[FO_TILE_MOMENT])
+        leave(FO_TILE_MOMENT, across_quad(moments, Add()));
+      if (has_sums && job_.fields[FO_TILE_SQUARES])
+        leave(FO_TILE_SQUARES, across_quad(squares, Add()));
     } else {
       take(term_at);
     }
@@ -210,6 +212,16 @@ class Piece {
     leave(field, across_quad(totals, Add()));
   }
 
+  // The same in half the instructions, for all tiles but the last.
+  FO_DEVICE void leave_total_of_scores() const {
+    if (place_.first_column + kWidth > job_.classes)
+      return leave_total(FO_TILE_TOTAL, [&](int i) { return z_[i]; });
+    Pair totals;
+    FO_UNROLL for (int h = 0; h < 2; ++h) totals.item[h] =
+        fold<kSums / 2>(Add(), [&](int i) { return z_[Place::sum_at(h, i)]; });
+    leave(FO_TILE_TOTAL, across_quad(totals, Add()));
+  }
+
   FO_DEVICE void leave_best_classes(const Pair& best) const {
     Pair offsets = {{kWidth, kWidth}};
     FO_UNROLL for (int i = kSums - 1; i >= 0; --i) {
@@ -260,7 +272,7 @@ struct Exponentials {
   FO_DEVICE void finish(const Place& place, Scores& z, Writer& writer, NothingHeld) const {
     const bool has_sums = job.sums && !repeats;
     Piece<kRare> piece(job, place, z);
-    if (kRare && job.fields[FO_TILE_SCALE_TERM]) piece.leave_scale_terms();
+    piece.leave_scale_terms();
     piece.make_scores();
     piece.drop_columns_past_the_classes();
     const Pair best = has_sums ? piece.survey() : Pair();
@@ -276,12 +288,10 @@ struct Exponentials {
 
 static bool start(const fo_head& head, bool repeats, const fo_launch& where, fo_error* error) {
   const fo_head_job& job = head.job;
-  Workers workers = workers_of(head, FO_LOGITS_PRODUCT);
-  if (repeats) workers.progress = nullptr;
   const auto with = [&](auto epilogue) {
     return launch_product<ProductShape<kWidth, true, false, false>>(
-        {job.states, job.weight, job.exponentials, int(job.states.rows)}, epilogue, workers, where,
-        error);
+        {job.states, job.weight, job.exponentials, int(job.states.rows)}, epilogue,
+        {head.plan.workers}, where, error);
   };
   const int group = head.plan.logits_group;
   return job.fields[FO_TILE_SCALE_TERM] || (job.class_weights && job.softcap != 0)

@@ -58,9 +58,16 @@ FO_DEVICE void write_input_gradient(const RowParams& p, int row, const fo_head_r
 }
 
 FO_DEVICE float scale_gradient(const fo_head_job& job, int row, const RowGradient& gradient) {
+  constexpr int kInFlight = 16;
+  const int tiles = fo_tiles_over(job.classes, FO_LOGITS_WIDTH);
   float sum = 0;
-  for (int tile = threadIdx.x % FO_WARP; tile * FO_LOGITS_WIDTH < job.classes; tile += FO_WARP)
-    sum += job.fields[FO_TILE_SCALE_TERM][tile_slot(job, tile, row)];
+  FO_NO_UNROLL for (int first = threadIdx.x % FO_WARP; first < tiles;
+                    first += kInFlight * FO_WARP) {
+    sum += fold<kInFlight>(Add(), [&](int i) {
+      const int tile = first + i * FO_WARP;
+      return tile < tiles ? job.fields[FO_TILE_SCALE_TERM][tile_slot(job, tile, row)] : 0;
+    });
+  }
   const fo_head_logits logits = job.logits[row];
   return gradient.factor * sum_in_warp(sum) + logits.scale_term +
          R::fo_scale_term(gradient.target, logits.target) -

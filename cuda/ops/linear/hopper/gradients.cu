@@ -9,7 +9,6 @@ namespace fo {
 template <int kWidth>
 struct Pulls {
   using Shape = ProductShape<kWidth, false, false, true>;
-  static constexpr int kProduct = FO_PULL_PRODUCT;
   fo_head_job job;
   fo_head_plan plan;
 
@@ -41,7 +40,6 @@ struct WeightSum {
   using Shape = ProductShape<kWidth, kWidth <= FO_LOGITS_WIDTH, true, true>;
   using Sums = float[kWidth / 2];
   using Running = RunningSum<kWidth>;
-  static constexpr int kProduct = FO_WEIGHT_PRODUCT;
   fo_head_job job;
   fo_head_plan plan;
 
@@ -126,10 +124,11 @@ struct WeightSum {
 };
 
 template <template <int> class Epilogue>
-bool start(int width, const fo_head& head, const fo_launch& where, fo_error* error) {
+bool start(int width, const Workers& workers, const fo_head& head, const fo_launch& where,
+           fo_error* error) {
   const auto with = [&](auto epilogue) {
-    return launch_product<typename decltype(epilogue)::Shape>(
-        epilogue.matrices(), epilogue, workers_of(head, epilogue.kProduct), where, error);
+    return launch_product<typename decltype(epilogue)::Shape>(epilogue.matrices(), epilogue,
+                                                              workers, where, error);
   };
 #define FO_TRY_WIDTH(each) \
   if (width == each) return with(Epilogue<each>{head.job, head.plan});
@@ -138,11 +137,12 @@ bool start(int width, const fo_head& head, const fo_launch& where, fo_error* err
 }
 
 bool make_pulls(const fo_head* head, const fo_launch* where, fo_error* error) {
-  return start<Pulls>(head->plan.pull_width, *head, *where, error);
+  const Workers paced = {head->plan.workers, head->job.progress, head->plan.pull_lead};
+  return start<Pulls>(head->plan.pull_width, paced, *head, *where, error);
 }
 
 bool add_to_weight_sum(const fo_head* head, const fo_launch* where, fo_error* error) {
-  return start<WeightSum>(head->plan.weight_width, *head, *where, error);
+  return start<WeightSum>(head->plan.weight_width, {head->plan.workers}, *head, *where, error);
 }
 
 }  // namespace fo

@@ -12,11 +12,6 @@ extern "C" {
 
 namespace fo {
 
-inline Workers workers_of(const fo_head& head, int product) {
-  return {head.plan.workers, head.job.progress + product * head.plan.workers,
-          head.plan.leads[product]};
-}
-
 // What a tile's sums of a row are against. A row that has the second has its E made again.
 FO_DEVICE float shift_of_tile(float row_shift, float best) {
   return best - row_shift > float(FO_FARTHEST_ABOVE_SHIFT) ? fmin(best, FLT_MAX) : row_shift;

@@ -41,8 +41,7 @@ FO_DEVICE float first_shift(const RowParams& p, const RowToken& own, float logit
 // What the chunk's later kernels would else each work out.
 FO_DEVICE void open_chunk(const RowParams& p, const fo_span& span) {
   const fo_head_job& job = p.job;
-  for (int i = threadIdx.x; i < FO_PRODUCTS * p.plan.workers; i += FO_MAX_THREADS)
-    job.progress[i] = 0;
+  for (int i = threadIdx.x; i < p.plan.workers; i += FO_MAX_THREADS) job.progress[i] = 0;
   if (threadIdx.x != 0) return;
   const fo_tiling pulls = fo_pull_tiling(&p.plan, span.bands, job.classes, job.hidden);
   job.status->overflowed = 0;
