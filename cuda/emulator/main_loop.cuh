@@ -9,6 +9,11 @@
 
 namespace fo {
 
+inline bool is_any_in_warp(bool holds) {
+  for (int bit = 1; bit < FO_WARP; bit *= 2) holds |= shuffle_xor(holds, bit);
+  return holds;
+}
+
 inline void prefetch_near(const void*) {}
 inline void prefetch_run(const char* global, int bytes) { check_access(global, bytes, 16); }
 
@@ -99,9 +104,11 @@ void take_tiles(const Oriented& left, const Oriented& right, Writer writer,
     sync_block();
     for (int piece = 0; piece < FO_BAND / kPieceRows; ++piece) {
       const Place place = place_of<Shape>(tile, piece);
-      float sums[Shape::kWidth / 2] = {};
+      float sums[Shape::kWidth / 2];
+      std::fill_n(sums, Shape::kWidth / 2, NAN);
       const auto held = epilogue.start(place, sums);
       for (int i = 0; i < Shape::kWidth / 2; ++i) {
+        if (!epilogue.starts_sums()) sums[i] = 0;
         sums[i] += dot_product(&lefts[place.row(Place::half_of(i)) % FO_BAND * depth],
                                &rights[(place.column(i) - place.first_column) * depth], depth);
       }

@@ -1,8 +1,8 @@
 // What a product's main loop and its epilogue agree on.
 //
-// An epilogue is a struct with tiling(), which the device works out; start(place, sums), which may
-// give a piece's sums other first values than 0; and finish(place, sums, writer, what start
-// returned). Whole warps call both.
+// An epilogue is a struct with tiling(), which the device works out; start(place, sums), which
+// gives a piece's sums their first values if starts_sums(); and finish(place, sums, writer, what
+// start returned). Whole warps call both.
 #pragma once
 
 #include "device/packs.cuh"

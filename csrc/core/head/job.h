@@ -24,7 +24,7 @@ typedef struct {
 } fo_head_map;
 
 // A tile's largest score of one row, and its sum: against the row's shift, or if that is far too
-// low against that score.
+// low against that score. Where nothing needs the largest, the shift stands in for it.
 typedef struct {
   float best, sum;
 } fo_head_sum;
@@ -64,10 +64,12 @@ typedef struct {
   int first_token, end_token;  // of the range
   bool is_last_range;
   int64_t index;  // of the chunk, in its range
-  bool is_shard, has_scale;
+  bool is_shard;
+  bool has_scales;  // one for each token, in the place of `scale`
   // E is the scores' whole gradient and needs no factor. That takes the stats, and serves what a
   // factor can't say: the entropy's gradient, several indices, and smoothing under a cap.
   bool is_whole;
+  float scale;
   float softcap, inverse_softcap;  // 0 for none
   fo_matrix weight;
   const float* bias;  // reaching to the end of the last tile

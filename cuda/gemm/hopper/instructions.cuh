@@ -18,6 +18,8 @@ FO_DEVICE bool is_elected() {
   return elected;
 }
 
+FO_DEVICE bool is_any_in_warp(bool holds) { return __any_sync(~0U, holds); }
+
 FO_DEVICE int load_latest(const int32_t* global) {
   int value;
   asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(global));
@@ -165,6 +167,9 @@ FO_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+// Gives it a register, and no value.
+FO_DEVICE void leave_unset(float& sum) { asm volatile("" : "=f"(sum)); }
+
 // Or the compiler may read a sum before the wait that completes it.
 FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
@@ -190,21 +195,24 @@ FO_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 #define FO_TIED_232 FO_TIED_224, FO_TIE_4(112)
 #define FO_TIED_256 FO_TIED_232, FO_TIE_12(116)
 
-// sums (64 x width, in a warpgroup) += left (64 x 16) times right (16 x width), in bf16. The first
-// two operands are outputs only so that their numbers don't depend on the width.
-#define FO_MULTIPLY(width, flips)                                                                 \
+// sums (64 x width, in a warpgroup) += left (64 x 16) times right (16 x width), in bf16. Unless it
+// `adds`, they may hold anything. The first two operands are outputs only so that their numbers
+// don't depend on the width.
+#define FO_MULTIPLY(width, adds_at, flips_at)                                                     \
   template <bool kLeftFlipped, bool kRightFlipped>                                                \
-  FO_DEVICE void multiply(float(&sums)[width / 2], uint64_t left, uint64_t right) {               \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" FO_SUMS_##width \
-                 "}, %0, %1, 1, 1, 1, " flips ";"                                                 \
+  FO_DEVICE void multiply(float(&sums)[width / 2], uint64_t left, uint64_t right, bool adds) {    \
+    asm volatile("{.reg .pred p; setp.ne.b32 p, " adds_at                                         \
+                 ", 0;"                                                                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" FO_SUMS_##width \
+                 "}, %0, %1, p, 1, 1, " flips_at ";}"                                             \
                  : "+l"(left), "+l"(right), FO_TIED_##width                                       \
-                 : "n"(int(kLeftFlipped)), "n"(int(kRightFlipped)));                              \
+                 : "r"(int(adds)), "n"(int(kLeftFlipped)), "n"(int(kRightFlipped)));              \
   }
 
-FO_MULTIPLY(192, "%98, %99")
-FO_MULTIPLY(208, "%106, %107")
-FO_MULTIPLY(224, "%114, %115")
-FO_MULTIPLY(232, "%118, %119")
-FO_MULTIPLY(256, "%130, %131")
+FO_MULTIPLY(192, "%98", "%99, %100")
+FO_MULTIPLY(208, "%106", "%107, %108")
+FO_MULTIPLY(224, "%114", "%115, %116")
+FO_MULTIPLY(232, "%118", "%119, %120")
+FO_MULTIPLY(256, "%130", "%131, %132")
 
 }  // namespace fo

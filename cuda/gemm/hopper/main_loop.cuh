@@ -115,7 +115,7 @@ FO_DEVICE void load_tiles(const Params& p, const fo_tiling& tiling) {
 }
 
 template <class Shape, int kPieces>
-FO_DEVICE void multiply_stage(const Ring<Shape>& ring, int first_piece,
+FO_DEVICE void multiply_stage(const Ring<Shape>& ring, int first_piece, bool adds,
                               float (&sums)[kPieces][Shape::kWidth / 2]) {
   // Sixteen of the depth, in the descriptors' units of 16 bytes.
   constexpr int kLeftAdvance = Shape::kLeftFlipped ? 128 : 2,
@@ -127,7 +127,7 @@ FO_DEVICE void multiply_stage(const Ring<Shape>& ring, int first_piece,
     FO_UNROLL for (int i = 0; i < kPieces; ++i) {
       multiply<Shape::kLeftFlipped, Shape::kRightFlipped>(
           sums[i], left + i * (Ring<Shape>::kBoxBytes / 16) + k * kLeftAdvance,
-          right + k * kRightAdvance);
+          right + k * kRightAdvance, adds || k > 0);
     }
   }
   commit_products();
@@ -148,7 +148,8 @@ FO_DEVICE void multiply_tiles(const Params& p, const fo_tiling& tiling, int warp
     const auto place = [&](int i) {
       return place_of<Shape>(tile, blockIdx.x % 2 * 2 + first_piece + i);
     };
-    float sums[kPieces][Shape::kWidth / 2] = {};
+    float sums[kPieces][Shape::kWidth / 2];
+    FO_UNROLL for (auto& piece : sums) { FO_UNROLL for (float& sum : piece) leave_unset(sum); }
     const auto pin_sums = [&] {
       FO_UNROLL for (auto& piece : sums) { FO_UNROLL for (float& sum : piece) pin(sum); }
     };
@@ -158,14 +159,14 @@ FO_DEVICE void multiply_tiles(const Params& p, const fo_tiling& tiling, int warp
     // Or this warpgroup takes a phase of the other's tile for one of its own.
     if (Shape::kTurns && index >= workers) wait_for_turn(1 + warpgroup);
     // The first step stands apart, or the compiler makes every product wait for the one before.
-    const auto take_step = [&] {
+    const auto take_step = [&](bool adds) {
       ring.full().wait(ring.parity());
-      multiply_stage(ring, first_piece, sums);
+      multiply_stage(ring, first_piece, adds, sums);
     };
-    take_step();
+    take_step(p.epilogue.starts_sums());
     ring.advance();
     FO_NO_UNROLL for (int step = 1; step < tile.steps; ++step, ring.advance()) {
-      take_step();
+      take_step(true);
       wait_for_products<1>();
       ring.previous().release();
     }
@@ -203,10 +204,10 @@ __global__ __launch_bounds__(3 * kWarpgroup,
   // Through a shuffle, so that the compiler knows that a warp takes one branch.
   const int warp = __shfl_sync(~0U, threadIdx.x / FO_WARP, 0), warpgroup = warp / 4;
   if (warpgroup == 2) {
-    shrink_registers<40>();
+    shrink_registers<Shape::kTurns ? 24 : 40>();
     if (warp == 8) load_tiles<Shape>(p, tiling);
   } else {
-    grow_registers<232>();
+    grow_registers<Shape::kTurns ? 240 : 232>();
     multiply_tiles<Shape>(p, tiling, warpgroup);
   }
   arrive_at_cluster_unordered();

@@ -13,6 +13,7 @@ using Pair = Array<float, 2>;  // for a thread's two rows
 using R = Rules<float>;
 // It stands in for 0, so that a score still tells its logit.
 constexpr float kLeastScale = 0x1p-80F;
+constexpr float kLargestSum = 1e13F;  // just under exp(FO_FARTHEST_ABOVE_SHIFT)
 
 template <class Join>
 FO_DEVICE Pair across_quad(Pair pair, Join join) {
@@ -21,17 +22,25 @@ FO_DEVICE Pair across_quad(Pair pair, Join join) {
   return pair;
 }
 
+// Of one of a thread's rows.
+struct HeldRow {
+  float shift;
+  int target;
+};
+
 // A thread's share of one piece of a tile. `z` holds logits, and from make_scores on scores.
 // kRare adds what would make every call spill: the scale's gradient, and smoothing under a cap.
 template <bool kRare>
 class Piece {
  public:
-  FO_DEVICE Piece(const fo_head_job& job, const Place& place, Scores& z)
+  FO_DEVICE Piece(const fo_head_job& job, const Place& place, Scores& z, const HeldRow& held)
       : job_(job), place_(place), z_(z) {
+    const HeldRow other = {shuffle_xor(held.shift, 1), shuffle_xor(held.target, 1)};
     FO_UNROLL for (int h = 0; h < 2; ++h) {
-      const auto row = same_bits<fo_head_row>(load_item<Array<float, 4>>(&job.rows[place.row(h)]));
+      const HeldRow row = int(threadIdx.x % 2) == h ? held : other;
       shifts_[h] = row.shift, targets_[h] = row.target - place.column(0);
-      scales_[h] = fabs(row.scale) < kLeastScale ? kLeastScale : row.scale;
+      const float scale = job.has_scales ? job.rows[place.row(h)].scale : job.scale;
+      scales_[h] = fabs(scale) < kLeastScale ? kLeastScale : scale;
     }
   }
 
@@ -57,7 +66,7 @@ class Piece {
   FO_DEVICE void make_scores() {
     const float cap = job_.softcap;
     const float rates[] = {scales_[0] * inverse_cap(), scales_[1] * inverse_cap()};
-    if (cap == 0 && !job_.has_scale) return;
+    if (cap == 0 && !job_.has_scales && job_.scale == 1) return;
     if (cap == 0) {
       // -inf must stay, whatever the scale. One select after the product would spill.
       if (job_.bias)
@@ -75,6 +84,8 @@ class Piece {
     FO_UNROLL for (int i = 0; i < kSums; ++i) z_[i] =
         Place::offset_of(i) < end() ? z_[i] : -INFINITY;
   }
+
+  FO_DEVICE Pair shifts() const { return {{shifts_[0], shifts_[1]}}; }
 
   // What takes in the target too. Returns the largest scores.
   FO_DEVICE Pair survey() {
@@ -244,6 +255,7 @@ struct Exponentials {
   fo_head_job job;
   int group;
   bool repeats;  // only the bands that overflowed, with no sums
+  bool always_surveys;
 
   FO_DEVICE fo_tiling tiling() const {
     const uint64_t chosen = repeats ? job.status->overflowed : 0;
@@ -256,33 +268,43 @@ struct Exponentials {
             chosen};
   }
 
-  // The bias goes in first, when all of its loads have registers to wait in.
-  FO_DEVICE NothingHeld start(const Place& place, Scores& z) const {
-    prefetch_near(&job.rows[place.warp_row + threadIdx.x % kWarpRows]);
-    if (!job.bias) return {};
-    const float* bias = job.bias + place.column(0);
-    FO_UNROLL for (int i = 0; i < kSums; i += 4) {
-      const Pair pair = load_item<Pair>(bias + Place::offset_of(i));
-      FO_UNROLL for (int j = 0; j < 4; ++j) z[i + j] = pair.item[j % 2];
+  FO_DEVICE bool starts_sums() const { return job.bias; }
+
+  // The bias goes in first, when all of its loads have registers to wait in. There are none for
+  // both of a thread's rows, so its neighbour reads the other.
+  FO_DEVICE HeldRow start(const Place& place, Scores& z) const {
+    if (starts_sums()) {
+      const float* bias = job.bias + place.column(0);
+      FO_UNROLL for (int i = 0; i < kSums; i += 4) {
+        const Pair pair = load_item<Pair>(bias + Place::offset_of(i));
+        FO_UNROLL for (int j = 0; j < 4; ++j) z[i + j] = pair.item[j % 2];
+      }
     }
-    return {};
+    const fo_head_row& row = job.rows[place.row(threadIdx.x % 2)];
+    return {row.shift, row.target};
   }
 
   template <class Writer>
-  FO_DEVICE void finish(const Place& place, Scores& z, Writer& writer, NothingHeld) const {
+  FO_DEVICE void finish(const Place& place, Scores& z, Writer& writer, const HeldRow& held) const {
     const bool has_sums = job.sums && !repeats;
-    Piece<kRare> piece(job, place, z);
+    Piece<kRare> piece(job, place, z, held);
     piece.leave_scale_terms();
     piece.make_scores();
     piece.drop_columns_past_the_classes();
-    const Pair best = has_sums ? piece.survey() : Pair();
-    piece.drop_targets();
     if (job.is_whole) {
+      piece.drop_targets();
       if (job.exponentials.data) piece.write_whole(writer);
       return;
     }
-    const Pair sums = piece.take_terms(writer, has_sums);
-    if (has_sums) piece.leave_sums(best, sums);
+    // Most tiles can do without their largest scores. One whose sums overflow goes round again.
+    for (bool surveys = has_sums && always_surveys;; surveys = true) {
+      const Pair best = surveys ? piece.survey() : piece.shifts();
+      piece.drop_targets();
+      const Pair sums = piece.take_terms(writer, has_sums);
+      if (!has_sums) return;
+      if (surveys || !is_any_in_warp(fmax(sums.item[0], sums.item[1]) > kLargestSum))
+        return piece.leave_sums(best, sums);
+    }
   }
 };
 
@@ -294,9 +316,11 @@ static bool start(const fo_head& head, bool repeats, const fo_launch& where, fo_
         {head.plan.workers}, where, error);
   };
   const int group = head.plan.logits_group;
+  const bool surveys = job.is_shard || job.fields[FO_TILE_BEST_CLASS] ||
+                       job.fields[FO_TILE_TOTAL] || job.fields[FO_TILE_WEIGHTED_TOTAL];
   return job.fields[FO_TILE_SCALE_TERM] || (job.class_weights && job.softcap != 0)
-             ? with(Exponentials<true>{job, group, repeats})
-             : with(Exponentials<false>{job, group, repeats});
+             ? with(Exponentials<true>{job, group, repeats, surveys})
+             : with(Exponentials<false>{job, group, repeats, surveys});
 }
 
 bool make_exponentials(const fo_head* head, const fo_launch* where, fo_error* error) {

@@ -18,6 +18,7 @@ struct Pulls {
     return tiling;
   }
 
+  FO_DEVICE bool starts_sums() const { return false; }
   FO_DEVICE NothingHeld start(const Place&, float (&)[kWidth / 2]) const { return {}; }
 
   template <class Writer>
@@ -53,9 +54,11 @@ struct WeightSum {
             0};
   }
 
+  FO_DEVICE bool starts_sums() const { return job.states_mass; }
+
   // A running sum is read while the products run: into registers, where there are any to spare.
   FO_DEVICE auto start(const Place& place, Sums& sums) const {
-    if (job.states_mass) start_with_smoothing(place, sums);
+    if (starts_sums()) start_with_smoothing(place, sums);
     const Running running(job, place);
     const bool reads = job.exponents && adds();
     if constexpr (Shape::kTurns) {
