@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 import torch
 from causal_models import SIZES, batch, build, pickled, transformers
+from torch._subclasses import FakeTensorMode
 
 from fusedops.transformers import patch
 
@@ -121,3 +122,10 @@ def test_under_distributed_data_parallel(static_graph):
         torch.distributed.destroy_process_group()
     assert_alike_but_for_logits(ours[:], theirs[:], 1)
     torch.testing.assert_close(model.module.lm_head.weight.grad, stock.lm_head.weight.grad)
+
+
+def test_fake_tensors_pass_with_a_warning():
+    model, inputs = patch(build("llama")), batch()
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.warns(UserWarning, match="fake"):
+        loss = model(**inputs).loss
+    assert loss.shape == () and loss.requires_grad

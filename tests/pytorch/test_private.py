@@ -22,7 +22,7 @@ from fusedops._torch.base.operator import Operator
 
 PACKAGE = Path(fusedops.__file__).parent
 PYTHONS = {"_fields", "_make", "_replace", "_asdict", "_current_frames"}
-HUGGING_FACES = {"_loss_function", "_old_forward", "_original_forward"}
+HUGGING_FACES = {"_loss_function", "_old_forward", "_original_forward", "_BaseTrainer"}
 NOT_PYTORCHS = PYTHONS | HUGGING_FACES | set(vars(Operator))
 ELSEWHERE = {
     "frameworks.py": {"_dynamo_marked_constant"},  # needed before PyTorch is imported

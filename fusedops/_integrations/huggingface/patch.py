@@ -5,12 +5,13 @@ So auxiliary losses and all its outputs are kept. Only its head's input is marke
 
 import inspect
 import uuid
+import warnings
 from types import MethodType
 from typing import Any
 
 import torch
 
-from fusedops._torch.base.private import module_hooks
+from fusedops._torch.base.private import dispatch_modes, module_hooks
 
 from . import tally
 from .deferred import Logits, as_hidden
@@ -28,6 +29,8 @@ from .fused_call import FusedCall, current
 from .head import Head, find_head, makes_loss_module
 from .output import without_logits
 from .probe import try_out
+
+_FAKE = "fusedops.transformers.patch leaves a call on fake tensors unfused, with its logits"
 
 
 def _divert(_head: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -60,6 +63,11 @@ def _run(call: FusedCall | None, stock: Forward, args: Any, keywords: dict[str, 
         return stock(*args, **keywords)
     finally:
         current.call, current.is_in_forward = outer
+
+
+def _is_fake() -> bool:
+    modes = [] if torch.compiler.is_dynamo_compiling() else dispatch_modes()
+    return any([type(each).__name__ == "FakeTensorMode" for each in modes])
 
 
 def _new_keys() -> tuple[str, str]:
@@ -153,6 +161,9 @@ class _CausalPatch:
         """`called` is the model, or a shallow copy, as accelerate makes to compile its parts."""
         labels = args[self._labels_at] if len(args) > self._labels_at else keywords.get("labels")
         if labels is not None and (called.training or self._evaluation):
+            if not self._changes_loss() and _is_fake():
+                warnings.warn(_FAKE, stacklevel=2)
+                return _run(None, stock, args, keywords)
             way, output = self._fused(stock, args, keywords)
             tally.count(self.tally, way, output)
             return output
@@ -160,6 +171,9 @@ class _CausalPatch:
         if labels is not None or called.training:
             tally.count(self.tally, tally.NO_LABELS if labels is None else tally.EVALUATING, output)
         return output
+
+    def _changes_loss(self) -> bool:
+        return bool(self._options.get("label_smoothing") or self._options.get("z_loss"))
 
     def _head_now(self) -> Head:
         is_hooked = any(
@@ -180,8 +194,7 @@ class _CausalPatch:
         if head.has_backward_hooks():
             raise call.refusal("its head has hooks on backward, which would see no gradient")
         output = _run(call, stock, args, keywords)
-        changes_loss = self._options.get("label_smoothing") or self._options.get("z_loss")
-        if not (call.has_reached_head or is_trial or changes_loss):
+        if not (call.has_reached_head or is_trial or self._changes_loss()):
             return tally.BYPASSED, output  # by a wrapper with a loss of its own, which stands
         if not call.products:
             raise call.refusal(head.why_unused())
