@@ -25,19 +25,22 @@ static int64_t lasting_bytes(const fo_head_demand* d) {
       sizeof(fo_head_row) + sizeof(fo_head_map) + sizeof(fo_head_logits) + sizeof(float);
   const int64_t states = fo_padded(fo_max(d->hidden, d->weighted_columns), BF16_BYTES);
   return fo_exponentials_bytes(d->classes, d->differentiates) +
-         tiles_bytes(d, d->tile_fields * sizeof(float)) + FO_BAND * (states * BF16_BYTES + numbers);
+         tiles_bytes(d, d->has_scale_terms ? sizeof(float) : 0) +
+         FO_BAND * (states * BF16_BYTES + numbers);
 }
 
-// The sums and the pulls take turns in one place.
+// The tiles' sums, with their other fields, and the pulls take turns in one place.
 static int64_t band_bytes(const fo_head_demand* d) {
   return lasting_bytes(d) +
-         fo_max(tiles_bytes(d, sizeof(fo_head_sum)), d->differentiates ? pulls_bytes(d) : 0);
+         fo_max(tiles_bytes(d, sizeof(fo_head_sum) + d->tile_fields * sizeof(float)),
+                d->differentiates ? pulls_bytes(d) : 0);
 }
 
 bool fo_head_fits(const fo_head_demand* demand) {
   fo_head_demand most = *demand;
   most.differentiates = true;
-  most.tile_fields = FO_TILE_FIELDS;
+  most.tile_fields = FO_TILE_SCALE_TERM;
+  most.has_scale_terms = true;
   most.weighted_columns = demand->hidden + FO_FACTOR_COLUMNS;
   // The kernels count tokens, classes and tiles in 32 bits.
   const int64_t longest = 1 << 30;

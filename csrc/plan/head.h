@@ -6,8 +6,9 @@
 
 typedef struct {
   int64_t tokens, classes, hidden, picks;
-  bool differentiates;       // so E is stored
-  int tile_fields;           // that are wanted
+  bool differentiates;  // so E is stored
+  int tile_fields;      // that are wanted, of those before FO_TILE_SCALE_TERM
+  bool has_scale_terms;
   int64_t weighted_columns;  // see fo_head_job
   int64_t limit;             // in bytes
   int64_t block_tokens;      // for chunks to end with if they can, or 0

@@ -172,7 +172,7 @@ enum {
   // A narrower tile of four boxes waits for its loads.
   FO_HEAD_NARROWEST_OF_FOUR_BOXES = 224,
   // What a step of a tile costs beyond its width, in columns.
-  FO_HEAD_TILE_OVERHEAD = 24,
+  FO_HEAD_TILE_OVERHEAD = 27,
   // A part of the pulls' depth costs about this many steps more, for writing and reading its sums.
   FO_HEAD_SPLIT_STEPS = 12,
   FO_HEAD_MOST_SPLITS = 32,

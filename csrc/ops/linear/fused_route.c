@@ -8,7 +8,6 @@ bool fo_smooths_under_cap(const fo_loop* loop) {
 
 bool fo_wants_tile_field(const fo_loop* loop, int field) {
   const fo_linear_call* call = loop->call;
-  if (field == FO_TILE_SCALE_TERM) return call->of_scale != NULL;
   const fo_token_options* options = &call->tokens.options;
   const bool in_forward[FO_TILE_FIELDS] = {
       [FO_TILE_MOMENT] =
@@ -27,6 +26,7 @@ static fo_head_demand demand_of(const fo_loop* loop) {
       .classes = loop->classes,
       .hidden = loop->hidden,
       .picks = loop->picks,
+      .has_scale_terms = call->of_scale != NULL,
       .differentiates = loop->differentiates || call->kept,
       .weighted_columns = (call->of_weight || call->of_bias ? loop->hidden : 0) +
                           (call->of_bias ? FO_FACTOR_COLUMNS : 0),
@@ -34,7 +34,7 @@ static fo_head_demand demand_of(const fo_loop* loop) {
       .block_tokens = loop->forms && fo_exchanges_blocks(call) ? call->block_tokens : 0,
       .kept_bytes = call->kept && call->kept->ndim == 1 ? call->kept->shape[0] : 0,
       .workers = loop->fused.plan.workers};
-  for (int field = 0; field < FO_TILE_FIELDS; ++field)
+  for (int field = 0; field < FO_TILE_SCALE_TERM; ++field)
     demand.tile_fields += fo_wants_tile_field(loop, field);
   return demand;
 }

@@ -32,15 +32,17 @@ static void lay_out_rows(fo_arena* a, fo_loop* loop) {
 static void lay_out_tiles(fo_arena* a, fo_loop* loop) {
   fo_head_job* job = &loop->fused.job;
   const int64_t count = job->states.rows * fo_ceil_div(loop->classes, FO_LOGITS_WIDTH);
-  for (int field = 0; field < FO_TILE_FIELDS; ++field) {
-    if (fo_wants_tile_field(loop, field))
-      job->fields[field] = reserve_items(a, count, sizeof(float));
-  }
-  // The sums are merged before the pulls are made, so both have one place.
+  if (loop->call->of_scale)
+    job->fields[FO_TILE_SCALE_TERM] = reserve_items(a, count, sizeof(float));
+  // The rest are merged before the pulls are made, so both have one place.
   fo_arena same = *a;
   const int64_t pulls = (int64_t)loop->fused.plan.pull_bands * FO_BAND;
   if (loop->call->of_input) job->pulls = fo_reserve(&same, pulls, loop->hidden, FO_F32);
   if (!loop->call->is_backward) job->sums = reserve_items(a, count, sizeof *job->sums);
+  for (int field = 0; field < FO_TILE_SCALE_TERM; ++field) {
+    if (fo_wants_tile_field(loop, field))
+      job->fields[field] = reserve_items(a, count, sizeof(float));
+  }
   a->used = fo_max(a->used, same.used);
 }
 

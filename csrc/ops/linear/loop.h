@@ -167,7 +167,7 @@ bool fo_finish_results(const fo_loop* loop);
 
 // fused_route.c
 bool fo_choose_route(fo_loop* loop);
-bool fo_wants_tile_field(const fo_loop* loop, int field);
+bool fo_wants_tile_field(const fo_loop* loop, int field);  // of those that describe the scores
 // Smoothing is then no longer linear in the weight.
 bool fo_smooths_under_cap(const fo_loop* loop);
 int64_t fo_kept_bytes(const fo_loop* loop);
