@@ -66,7 +66,7 @@ def _run(call: FusedCall | None, stock: Forward, args: Any, keywords: dict[str, 
 
 
 def _is_fake() -> bool:
-    modes = [] if torch.compiler.is_dynamo_compiling() else dispatch_modes()
+    modes: list[Any] = [] if torch.compiler.is_dynamo_compiling() else dispatch_modes()
     return any([type(each).__name__ == "FakeTensorMode" for each in modes])
 
 
