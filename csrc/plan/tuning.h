@@ -163,8 +163,7 @@ enum {
   // Operands that only pass through are read least by a square of tiles, which has this side.
   FO_HEAD_SQUARE_GROUP = 8,
   // The steps that a worker on the pulls may be ahead of the slowest. Up to this hidden size, the
-  // few
-  // that share a band stay together by themselves.
+  // few that share a band stay together by themselves.
   FO_HEAD_PULL_LEAD = 16,
   FO_HEAD_UNPACED_HIDDEN = 1024,
   // The pulls load the weight as it lies, so a tile should start on a sector of 32 bytes.

@@ -134,23 +134,19 @@ def run(request: Request, check_targets: bool = False) -> Any:
         for each in (input, weight, bias, tokens.scale, tokens.token_weight)
     ]
     keep_stats = any(needs) or of_scale or of_token_weight
+    of_input, of_weight, of_bias = needs
+    may_work_ahead = has_kernel and not (of_scale or of_token_weight)
+    may_keep = may_work_ahead and (of_weight or of_bias)
+    may_form_input = may_work_ahead and of_input and not (of_weight or of_bias)
 
     def results(tokens: Tokens, dtype: torch.dtype) -> Any:
-        of_input, *of_head = needs
-        may_work_ahead = has_kernel and not (of_scale or of_token_weight)
-        if may_work_ahead and any(of_head):
-            early = ahead.try_keeping(head, tokens, dtype)
-            if early is not None:
-                return early
+        early = ahead.try_keeping(head, tokens, dtype) if may_keep else None
+        if early is not None:
+            return early
         # An exported program may never run backward.
         forms = not private.is_exporting() and (
             FORMS[tokens.form].is_reduced
-            or (
-                may_work_ahead
-                and of_input
-                and not any(of_head)
-                and ahead.forms_input(head, tokens, dtype)
-            )
+            or (may_form_input and ahead.forms_input(head, tokens, dtype))
         )
         wanted = Wanted(*needs) if forms else Wanted()
         call = Forward(head, tokens, dtype, keep_stats, wanted, forms and of_scale)
