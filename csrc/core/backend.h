@@ -12,7 +12,9 @@
 typedef struct fo_limits fo_limits;
 typedef struct fo_plan fo_plan;
 typedef struct fo_merge_plan fo_merge_plan;
-typedef struct fo_head fo_head;  // core/head/job.h
+typedef struct fo_sum_plan fo_sum_plan;
+typedef struct fo_sum_job fo_sum_job;  // core/sums/job.h
+typedef struct fo_head fo_head;        // core/head/job.h
 
 typedef struct {
   int device;
@@ -42,6 +44,8 @@ typedef struct {
   // Null on the CPU, where the caller's framework multiplies.
   bool (*run_product)(const fo_product_job* job, const fo_launch* launch, fo_error* error);
   const fo_head_steps* head;  // null if there is none
+  bool (*run_sums)(const fo_sum_job* job, const fo_sum_plan* plan, const fo_launch* launch,
+                   fo_error* error);
 } fo_backend;
 
 extern const fo_backend fo_cpu_backend;

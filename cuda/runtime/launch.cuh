@@ -22,6 +22,7 @@ FO_TOKEN_PASSES(FO_DECLARE_TOKEN_LAUNCHER)
 fo_token_launcher fo_cuda_tokens_staged, fo_cuda_tokens_total;
 
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_sums(const fo_sum_job*, const fo_sum_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
 bool fo_cuda_copy(const fo_copy_job*, const fo_launch*, fo_error*);
 bool fo_cuda_column_sums(const fo_column_sum_job*, const fo_launch*, fo_error*);
