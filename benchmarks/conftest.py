@@ -9,10 +9,8 @@ from typing import Any
 import pytest
 import torch
 from harness.head_peers import PEERS
-from harness.report import Row, table
+from harness.report import Row, processor, table
 from harness.timing import copy_bandwidth
-
-from fusedops import _C
 
 ROUNDS = 7
 Clocks = dict[str, Callable[[], float]]
@@ -21,8 +19,7 @@ _own_seconds = [0.0]
 
 
 def machine() -> str:
-    processor = f"{torch.get_num_threads()} threads, {_C.instruction_sets()[0]}"
-    named = f"PyTorch {torch.__version__}, {processor}"
+    named = f"PyTorch {torch.__version__}, {processor()}"
     if not torch.cuda.is_available():
         return named
     return f"{torch.cuda.get_device_name()}, copy {copy_bandwidth() / 1e6:.2f} TB/s, {named}"

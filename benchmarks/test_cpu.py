@@ -1,6 +1,5 @@
 """The CPU back end in fp32, on as many threads as PyTorch has."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 from harness.peers import merge_formula
 from harness.report import Row
-from harness.timing import Call
+from harness.timing import Call, host_time
 from harness.workloads import Function
 from torch.nn import functional
 
@@ -18,15 +17,6 @@ pytestmark = pytest.mark.cpu
 Shape = tuple[int, ...]
 LARGE = [((4, 2048, 4096), 0), ((256, 128256), 1), ((524288, 64), 1), ((8, 21, 512, 512), 1)]
 SMALL = (4, 10, 32)
-SHORTEST_BATCH = 0.02  # seconds
-
-
-def host_time(call: Call) -> float:
-    start, calls = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < SHORTEST_BATCH:
-        call()
-        calls += 1
-    return seconds * 1e6 / calls
 
 
 def measure(

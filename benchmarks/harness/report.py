@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
+from fusedops import _C
+
 PEERS = [
     "PyTorch",
     "compile",
@@ -14,6 +18,10 @@ PEERS = [
     "SciPy",
     "sum",
 ]
+
+
+def processor() -> str:
+    return f"{torch.get_num_threads()} threads, {_C.instruction_sets()[0]}"
 
 
 @dataclass

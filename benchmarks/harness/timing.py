@@ -9,6 +9,7 @@ import torch
 
 Call = Callable[[], object]
 HEAD_START_CYCLES = 500_000  # for each call
+SHORTEST_HOST_BATCH = 0.002  # seconds
 
 
 def device_time(call: Call, calls: int = 10) -> float:
@@ -43,6 +44,56 @@ def graph_clock(call: Call, calls: int = 100) -> Callable[[], float]:
         for _ in range(calls):
             call()
     return lambda: device_time(graph.replay) / calls
+
+
+@cache
+def graph_of_the_pool() -> torch.cuda.CUDAGraph:
+    """Keeps a pool of memory alive, so that later graphs don't each allocate and free theirs."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    torch.zeros(1, device="cuda")
+    graph.capture_end()
+    return graph
+
+
+def replay_median(call: Call, calls: int = 5, batches: int = 3) -> float:
+    """The median of a graph's replays, each right behind another, on the current stream.
+
+    `torch.cuda.graph` would collect garbage and empty the cache, which takes longer than this.
+    """
+    call()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=graph_of_the_pool().pool())
+    try:
+        for _ in range(calls):
+            call()
+    finally:
+        graph.capture_end()
+    times = []
+    for _ in range(batches):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / calls)
+    return statistics.median(times)
+
+
+def host_time(call: Call, seconds: float = 0.02) -> float:
+    """Calls on the CPU for that long. One thread is charged only for the time that it runs."""
+    now = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    start, calls, spent = now(), 0, 0.0
+    while spent < seconds:
+        call()
+        calls, spent = calls + 1, now() - start
+    return spent * 1e6 / calls
+
+
+def host_median(call: Call, batches: int = 3) -> float:
+    call()
+    return statistics.median(host_time(call, SHORTEST_HOST_BATCH) for _ in range(batches))
 
 
 @cache
