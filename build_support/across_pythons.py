@@ -12,7 +12,7 @@ from .host_code import c_units
 
 def build(headers: str, folder: Path) -> None:
     flags = [*c_flags([]), *WARNINGS, "-Werror", "-fPIC", "-DNDEBUG"]
-    bindings = sorted(Path("csrc/python").glob("*.c"))
+    bindings = sorted(Path("csrc/python").rglob("*.c"))
     others = sorted(set(Path("csrc").rglob("*.c")) - set(bindings))
     units = [Unit(path, ["cc", "-O2", "-isystem", headers, *flags]) for path in bindings]
     objects = compile_all(units, folder / "objects")

@@ -32,6 +32,7 @@ MOST_UNSORTED_PICKS: int  # indices a token that backward takes in any order
 STAT_EXTRA: int  # fields of the stats, before the one that entropy or smoothing adds
 FEW_DIMS: int  # logits with more are worked on in fp64
 MAX_DIMS: int
+LONGEST_RECOMPUTED: int  # of the slices whose stats logsumexp does not save
 
 # A slice operator's arguments follow from its traits: see csrc/python/slices.c.
 def logsumexp(
@@ -190,6 +191,9 @@ def linear(
     workspace: _Array,
     /,
 ) -> None: ...
+def has_fused_head(
+    allocator: _Allocator, stream: _Stream, weight: _Array, dtype: str, limit: int, tokens: int, /
+) -> bool: ...
 def linear_rescale(
     allocator: _Allocator, stream: _Stream, gradient: _Array, factor: _Array, result: _Array, /
 ) -> None: ...
@@ -211,39 +215,56 @@ def plan_chunks(
 # For tests: `watcher` gets the shape of each product's left operand.
 def watch_products(watcher: Callable[[tuple[int, int]], object] | None, /) -> None: ...
 
-# The result, or None if the call needs the full path.
-def try_logsumexp(input: object, dim: object, keepdim: object, /) -> Any: ...
-def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...
-def try_logsumexp_backward(input: object, upstream: object, dim: int, /) -> Any: ...
-def try_softmax_backward(result: object, upstream: object, dim: int, /) -> Any: ...
-def try_softmax(input: object, dim: object, /) -> Any: ...
-
-try_log_softmax = try_softmax
-try_log_softmax_backward = try_softmax_backward
-
-# With `keep_stats`, (loss, stats, divisor).
-def try_cross_entropy(
-    input: object, target: object, ignore_index: object, form: object, keep_stats: bool, /
+# The shortcuts: see csrc/python/shortcuts/shortcut.h. Each gives None if it declines the call.
+def try_logsumexp(
+    input: object,
+    scale: object,
+    bias: object,
+    mask: object,
+    dim: object,
+    keepdim: object,
+    dtype: object,
+    /,
 ) -> Any: ...
 
-# Whether it has filled `gradient`.
-def try_cross_entropy_backward(
-    input: object,
-    target: object,
-    ignore_index: int,
-    form: int,
-    upstream: object,
-    stats: object,
-    divisor: object,
-    gradient: object,
-    /,
-) -> bool: ...
+try_softmax = try_logsumexp
+try_log_softmax = try_logsumexp
+
+def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...
+
+# For log-probabilities, `given` is (index, entropy, ignore_index, scale, softcap), and the result
+# has the fields of TokenStats. For a loss it is (target, reduction, ignore_index, scale, softcap,
+# weight, label_smoothing, z_loss, token_weight, mask, dtype).
+def try_cross_entropy(logits: object, /, *given: object) -> Any: ...
+def try_linear_cross_entropy(
+    input: object, weight: object, bias: object, limit: object, unrounded: bool, /, *given: object
+) -> Any: ...
+
+try_token_logprobs = try_cross_entropy
+try_linear_token_logprobs = try_linear_cross_entropy
+
+# These take what a shortcut left with its node, and an upstream gradient for each of its results.
+# They give what the node's backward returns.
+def try_tokens_backward(options: Any, saved: tuple[Any, ...], /, *upstream: object) -> Any: ...
+
+try_logsumexp_backward = try_tokens_backward
+try_softmax_backward = try_tokens_backward
+try_log_softmax_backward = try_tokens_backward
+try_merge_attention_backward = try_tokens_backward
+try_linear_tokens_backward = try_tokens_backward
 
 # Whether the kernels may take these tensors without going through PyTorch's dispatcher.
 def is_direct(*tensors: object) -> bool: ...
 
-# The hooks are listed in csrc/python/pytorch.c.
+# The hooks are listed in csrc/python/shortcuts/library.h.
 def bind_torch(**hooks: object) -> None: ...
+def bind_numpy(
+    array_type: type,
+    capsule_of: Callable[[Any], object],
+    empty: Callable[[tuple[int, ...], Any], Any],
+    dtypes: tuple[Any, ...],
+    /,
+) -> None: ...
 
 # A capsule's shape, its dtype's name, (its address, the bytes that it spans), and whether it has a
 # version, without which it can't say that it is read-only.

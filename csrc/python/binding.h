@@ -14,6 +14,7 @@
 // as the object does.
 bool fo_view(PyObject* object, const char* name, fo_tensor* tensor);
 bool fo_current_stream(PyObject* object, fo_device device, void** stream);
+PyObject* fo_tuple_of_sizes(const int64_t* sizes, int count);
 PyObject* fo_py_describe(PyObject* module, PyObject* capsule);
 PyObject* fo_py_label_as_bfloat16(PyObject* module, PyObject* capsule);
 PyObject* fo_py_label_as_uint16(PyObject* module, PyObject* capsule);
@@ -40,17 +41,18 @@ bool fo_expect_arguments(Py_ssize_t given, Py_ssize_t wanted);
 #define FO_FASTCALL(name) PyObject* name(PyObject* module, PyObject* const* args, Py_ssize_t count)
 
 // For each slice operator, slices.c has the call on memory that Python has allocated, and
-// shortcuts.c the commonest call on a PyTorch tensor, whole. None from a shortcut means: take the
-// long way.
+// shortcuts/slices.c a call on plain arrays, whole.
 #define FO_DECLARE_SLICE_BINDINGS(name, ...) \
   FO_FASTCALL(fo_py_##name);                 \
   FO_FASTCALL(fo_py_try_##name);
 FO_SLICE_OPERATORS(FO_DECLARE_SLICE_BINDINGS)
 
+// Up to this length, backward finds a slice's maximum and sum again for less than storing them.
+enum { FO_LONGEST_RECOMPUTED = 128 };
+
 // merge.c
 FO_FASTCALL(fo_py_merge_attention);
 FO_FASTCALL(fo_py_merge_attention_backward);
-FO_FASTCALL(fo_py_try_merge_attention);
 
 // tokens.c
 FO_FASTCALL(fo_py_tokens_forward);
@@ -61,6 +63,7 @@ FO_FASTCALL(fo_py_check_indices);
 
 // linear.c
 FO_FASTCALL(fo_py_linear_workspace);
+FO_FASTCALL(fo_py_has_fused_head);
 FO_FASTCALL(fo_py_linear);
 FO_FASTCALL(fo_py_linear_rescale);
 PyObject* fo_py_plan_chunks(PyObject* module, PyObject* args, PyObject* keywords);
@@ -73,24 +76,18 @@ PyObject* fo_py_wait_for_event(PyObject* module, PyObject* capsule);
 PyObject* fo_py_ignore_captures(PyObject* module, PyObject* number);
 PyObject* fo_py_memory_bytes(PyObject* module, PyObject* number);
 
-// pytorch.c: what is known of PyTorch, all of it handed over by fusedops._torch.
+// shortcuts/
 PyObject* fo_py_bind_torch(PyObject* module, PyObject* args, PyObject* keywords);
+FO_FASTCALL(fo_py_bind_numpy);
 FO_FASTCALL(fo_py_is_direct);
-// Views a tensor unless a call on it needs more from PyTorch than memory and a backward function.
-typedef enum { FO_DECLINED, FO_PLAIN, FO_NEEDS_GRADIENT } fo_shortcut;
-fo_shortcut fo_view_for_shortcut(PyObject* object, fo_tensor* tensor);
-bool fo_view_indices_for_shortcut(PyObject* object, fo_tensor* tensor);
-// Each runs a shortcut again inside its autograd.Function, on the same arguments. A slice operator
-// that has none declines.
-PyObject* fo_apply_loss_with_gradient(PyObject* const* args);
-PyObject* fo_apply_with_gradient(const fo_slice_operator* op, PyObject* const* args);
-// A new contiguous tensor with the shape, dtype and device that `result` names, which views it.
-PyObject* fo_new_torch_tensor(fo_tensor* result);
-PyObject* fo_torch_workspace_allocator(void);
-
-// loss_shortcuts.c
+FO_FASTCALL(fo_py_try_merge_attention);
+FO_FASTCALL(fo_py_try_merge_attention_backward);
 FO_FASTCALL(fo_py_try_cross_entropy);
-FO_FASTCALL(fo_py_try_cross_entropy_backward);
+FO_FASTCALL(fo_py_try_token_logprobs);
+FO_FASTCALL(fo_py_try_tokens_backward);
+FO_FASTCALL(fo_py_try_linear_cross_entropy);
+FO_FASTCALL(fo_py_try_linear_token_logprobs);
+FO_FASTCALL(fo_py_try_linear_tokens_backward);
 
 // overrides.c: for tests and tuning.
 bool fo_add_plan_names(PyObject* module);

@@ -1,8 +1,7 @@
 // The linear forms for Python: see fusedops/_C.pyi.
-#include "python/tokens.h"
+#include "python/linear.h"
 
-// After Python.h.
-#include "ops/linear/linear.h"
+#include "python/tokens.h"
 
 static const char* const FLOAT_NAMES[] = {
     [FO_F16] = "float16", [FO_BF16] = "bfloat16", [FO_F32] = "float32", [FO_F64] = "float64"};
@@ -11,16 +10,15 @@ static PyObject* watcher;  // of the products, in tests
 
 // The objects are borrowed from the arguments.
 typedef struct {
-  fo_linear_callbacks callbacks;
+  fo_py_callbacks callbacks;
   fo_linear_call call;
-  PyObject *multiply, *gather, *sum;
   PyObject* arrays[MOST_VIEWS];  // of the reader's views that a callback's matrix may lie in
   reader r;
 } binding;
 
-static PyObject* described(const binding* b, fo_matrix m) {
+static PyObject* described(const fo_py_callbacks* b, fo_matrix m) {
   if (!m.owner) Py_RETURN_NONE;
-  return Py_BuildValue("OKs(LL)(LL)", b->arrays[m.owner - b->r.views],
+  return Py_BuildValue("OKs(LL)(LL)", b->arrays[m.owner - b->views],
                        (unsigned long long)(uintptr_t)m.data, FLOAT_NAMES[m.dtype],
                        (long long)m.rows, (long long)m.columns, (long long)m.row_step,
                        (long long)m.column_step);
@@ -37,7 +35,7 @@ static bool may_continue(const fo_linear_callbacks* self) {
 }
 
 static bool multiply(const fo_linear_callbacks* self, const fo_product_job* job) {
-  const binding* b = (const binding*)self;
+  const fo_py_callbacks* b = (const fo_py_callbacks*)self;
   return returned(PyObject_CallFunction(
       b->multiply, "NNNNOn", described(b, job->left), described(b, job->right),
       described(b, job->bias), described(b, job->result), job->accumulates ? Py_True : Py_False,
@@ -45,12 +43,12 @@ static bool multiply(const fo_linear_callbacks* self, const fo_product_job* job)
 }
 
 static bool gather(const fo_linear_callbacks* self, fo_matrix own, fo_matrix all) {
-  const binding* b = (const binding*)self;
+  const fo_py_callbacks* b = (const fo_py_callbacks*)self;
   return returned(PyObject_CallFunction(b->gather, "NN", described(b, own), described(b, all)));
 }
 
 static bool sum(const fo_linear_callbacks* self, fo_matrix values) {
-  const binding* b = (const binding*)self;
+  const fo_py_callbacks* b = (const fo_py_callbacks*)self;
   return returned(PyObject_CallFunction(b->sum, "(N)", described(b, values)));
 }
 
@@ -58,6 +56,11 @@ static bool watch(const fo_linear_callbacks* self, const fo_product_job* job) {
   (void)self;
   return !watcher || returned(PyObject_CallFunction(watcher, "((LL))", (long long)job->left.rows,
                                                     (long long)job->left.columns));
+}
+
+fo_py_callbacks fo_callbacks_over(const fo_tensor* views, PyObject* const* arrays) {
+  return (fo_py_callbacks){
+      .table = {may_continue, multiply, gather, sum, watch}, .views = views, .arrays = arrays};
 }
 
 static const fo_tensor* as_owner(binding* b, PyObject* value, const char* name, bool is_optional) {
@@ -90,16 +93,16 @@ static void read_ranks(binding* b, PyObject* ranks) {
   b->call.ranks = as_integer(r, FIELD(r, ranks, size));
   b->call.block_tokens = as_integer(r, FIELD(r, ranks, block_tokens));
   b->call.block_ends = as_optional(r, FIELD(r, ranks, block_ends), "block_ends");
-  b->gather = FIELD(r, ranks, gather);
-  b->sum = FIELD(r, ranks, sum);
+  b->callbacks.gather = FIELD(r, ranks, gather);
+  b->callbacks.sum = FIELD(r, ranks, sum);
 }
 
 // (allocator, stream, input, tokens, vocabulary, results, call), and `more` arguments to come.
 static void read_call(binding* b, PyObject* const* args, Py_ssize_t count, int more) {
   reader* r = &b->r;
   fo_linear_call* call = &b->call;
-  b->callbacks = (fo_linear_callbacks){may_continue, multiply, gather, sum, watch};
-  *call = (fo_linear_call){.callbacks = &b->callbacks};
+  b->callbacks = fo_callbacks_over(r->views, b->arrays);
+  *call = (fo_linear_call){.callbacks = &b->callbacks.table};
   start_reading(r, args, count, 7 + more);
   call->input = as_owner(b, take(r), "input", false);
   fo_take_token_records(r, &call->tokens);
@@ -114,7 +117,7 @@ static void read_call(binding* b, PyObject* const* args, Py_ssize_t count, int m
   call->unrounded = FIELD(r, record, unrounded) == Py_True;
   call->takes_any_weight = FIELD(r, record, takes_any_weight) == Py_True;
   call->kept = as_optional(r, FIELD(r, record, kept), "kept");
-  b->multiply = FIELD(r, record, multiply);
+  b->callbacks.multiply = FIELD(r, record, multiply);
   read_gradients(b, FIELD(r, record, gradients));
   read_ranks(b, FIELD(r, record, ranks));
 }
@@ -126,11 +129,28 @@ FO_FASTCALL(fo_py_linear_workspace) {
   fo_py_host h;
   fo_linear_needs needs;
   if (!open_host(&b.r, &h) ||
-      !fo_close_host(&h, fo_linear_workspace(&b.call, &h.host, &needs, &h.error))) {
+      !fo_close_host(&h, fo_linear_workspace(&b.call, &needs, &h.host, &h.error))) {
     return NULL;
   }
   return Py_BuildValue("LLNL", (long long)needs.bytes, (long long)needs.least_limit,
                        PyBool_FromLong(needs.is_fused), (long long)needs.kept_bytes);
+}
+
+FO_FASTCALL(fo_py_has_fused_head) {
+  (void)module;
+  reader r;
+  start_reading(&r, args, count, 6);
+  fo_linear_call call = {.weight = take_tensor(&r, "linear_weight")};
+  call.dtype = as_float_dtype(&r, take(&r));
+  call.limit = take_integer(&r);
+  const int64_t tokens = take_integer(&r);
+  fo_py_host h;
+  bool is_fused = false;
+  if (!open_host(&r, &h) ||
+      !fo_close_host(&h, fo_has_fused_head(&call, tokens, &is_fused, &h.host, &h.error))) {
+    return NULL;
+  }
+  return PyBool_FromLong(is_fused);
 }
 
 FO_FASTCALL(fo_py_linear) {

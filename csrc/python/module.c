@@ -16,15 +16,22 @@ static PyMethodDef methods[] = {
     METHOD(tokens_backward, METH_FASTCALL),
     METHOD(check_indices, METH_FASTCALL),
     METHOD(linear_workspace, METH_FASTCALL),
+    METHOD(has_fused_head, METH_FASTCALL),
     METHOD(linear, METH_FASTCALL),
     METHOD(linear_rescale, METH_FASTCALL),
     METHOD(plan_chunks, METH_VARARGS | METH_KEYWORDS),
     METHOD(watch_products, METH_O),
     METHOD(try_merge_attention, METH_FASTCALL),
+    METHOD(try_merge_attention_backward, METH_FASTCALL),
     METHOD(try_cross_entropy, METH_FASTCALL),
-    METHOD(try_cross_entropy_backward, METH_FASTCALL),
+    METHOD(try_token_logprobs, METH_FASTCALL),
+    METHOD(try_tokens_backward, METH_FASTCALL),
+    METHOD(try_linear_cross_entropy, METH_FASTCALL),
+    METHOD(try_linear_token_logprobs, METH_FASTCALL),
+    METHOD(try_linear_tokens_backward, METH_FASTCALL),
     METHOD(is_direct, METH_FASTCALL),
     METHOD(bind_torch, METH_VARARGS | METH_KEYWORDS),
+    METHOD(bind_numpy, METH_FASTCALL),
     METHOD(describe, METH_O),
     METHOD(label_as_bfloat16, METH_O),
     METHOD(label_as_uint16, METH_O),
@@ -56,9 +63,10 @@ static bool add_constants(PyObject* module) {
   static const struct {
     const char* name;
     long value;
-  } constants[] = {CONSTANT(PARTIAL_FIELDS),      CONSTANT(STAT_EXTRA), CONSTANT(DETAIL_FIELDS),
-                   CONSTANT(MOST_UNSORTED_PICKS), CONSTANT(FEW_DIMS),   CONSTANT(MAX_DIMS),
-                   CONSTANT(ERROR_LAUNCH_SHAPE),  FO_TOKEN_FORMS(FORM)};
+  } constants[] = {
+      CONSTANT(PARTIAL_FIELDS),      CONSTANT(STAT_EXTRA),         CONSTANT(DETAIL_FIELDS),
+      CONSTANT(MOST_UNSORTED_PICKS), CONSTANT(FEW_DIMS),           CONSTANT(MAX_DIMS),
+      CONSTANT(ERROR_LAUNCH_SHAPE),  CONSTANT(LONGEST_RECOMPUTED), FO_TOKEN_FORMS(FORM)};
   for (size_t i = 0; i < sizeof constants / sizeof *constants; ++i) {
     if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0) return false;
   }

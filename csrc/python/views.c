@@ -118,6 +118,15 @@ static long long spanned_bytes(const fo_tensor* tensor) {
   return bytes;
 }
 
+PyObject* fo_tuple_of_sizes(const int64_t* sizes, int count) {
+  PyObject* tuple = PyTuple_New(count);
+  for (int d = 0; tuple && d < count; ++d) {
+    PyObject* size = PyLong_FromLongLong(sizes[d]);
+    if (!size || PyTuple_SetItem(tuple, d, size) != 0) Py_CLEAR(tuple);
+  }
+  return tuple;
+}
+
 PyObject* fo_py_describe(PyObject* module, PyObject* capsule) {
   (void)module;
   static const char* const dtype_names[] = {
@@ -127,11 +136,7 @@ PyObject* fo_py_describe(PyObject* module, PyObject* capsule) {
       [FO_I64] = "int64",   [FO_OTHER_DTYPE] = "another dtype"};
   fo_tensor tensor;
   if (!fo_view(capsule, "an array", &tensor)) return NULL;
-  PyObject* shape = PyTuple_New(tensor.ndim);
-  for (int d = 0; shape && d < tensor.ndim; ++d) {
-    PyObject* size = PyLong_FromLongLong(tensor.shape[d]);
-    if (!size || PyTuple_SetItem(shape, d, size) != 0) Py_CLEAR(shape);
-  }
+  PyObject* shape = fo_tuple_of_sizes(tensor.shape, tensor.ndim);
   PyObject* is_versioned = PyCapsule_IsValid(capsule, "dltensor_versioned") ? Py_True : Py_False;
   return Py_BuildValue("Ns(KL)O", shape, dtype_names[tensor.dtype],
                        (unsigned long long)(uintptr_t)tensor.data, spanned_bytes(&tensor),

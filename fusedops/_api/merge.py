@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from fusedops import _C
-from fusedops._spec.frameworks import fx_tracer, is_eager_torch
+from fusedops._spec.frameworks import fx_tracer, is_eager
 from fusedops._spec.merge import Parts
 
 from . import fx
@@ -38,7 +38,7 @@ def merge_attention(
     used. Returns (output, lse). `out` may be one of the parts, to accumulate in place.
     """
     result: Any = None
-    if out is None and is_eager_torch():
+    if out is None and is_eager():
         result = _C.try_merge_attention(outputs, lses, dim, base)
     if result is None:
         if tracer := fx_tracer(*_items(outputs, lses, out), dim, base):

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from fusedops import _C
-from fusedops._spec.frameworks import fx_tracer, is_eager_torch
+from fusedops._spec.frameworks import fx_tracer, is_eager
 from fusedops._spec.slices import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 
 from . import fx
@@ -59,9 +59,8 @@ def logsumexp(
             raise TypeError("keepdim and keepdims are both given: expected one of them")
         kept = keepdims
     result: Array | None = None
-    plain = scale is None and bias is None and mask is None and dtype is None and out is None
-    if plain and is_eager_torch():
-        result = _C.try_logsumexp(input, dims, kept)
+    if out is None and is_eager():
+        result = _C.try_logsumexp(input, scale, bias, mask, dims, kept, dtype)
     if result is None:
         if tracer := fx_tracer(input, dims, kept, scale, bias, mask, dtype, out):
             return fx.record(tracer, logsumexp, locals())  # type: ignore[no-any-return]
@@ -88,9 +87,9 @@ def softmax(
     The options are those of `logsumexp`. A masked-out entry gives 0. `out` may be `input`.
     """
     result: Array | None = None
-    plain = scale is None and bias is None and mask is None and dtype is None and out is None
-    if plain and axis is _REQUIRED and is_eager_torch():
-        result = _C.try_softmax(input, dim)
+    if out is None and is_eager():
+        along = dim if axis is _REQUIRED else _chosen_dim(dim, axis)
+        result = _C.try_softmax(input, scale, bias, mask, along, False, dtype)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
             return fx.record(tracer, softmax, locals())  # type: ignore[no-any-return]
@@ -114,9 +113,9 @@ def log_softmax(
 ) -> Array:
     """The log of `softmax`, exact for large inputs too. A masked-out entry gives -inf."""
     result: Array | None = None
-    plain = scale is None and bias is None and mask is None and dtype is None and out is None
-    if plain and axis is _REQUIRED and is_eager_torch():
-        result = _C.try_log_softmax(input, dim)
+    if out is None and is_eager():
+        along = dim if axis is _REQUIRED else _chosen_dim(dim, axis)
+        result = _C.try_log_softmax(input, scale, bias, mask, along, False, dtype)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
             return fx.record(tracer, log_softmax, locals())  # type: ignore[no-any-return]

@@ -6,18 +6,19 @@ from typing import Any, TypeVar
 from fusedops import _C
 from fusedops._spec import tokens as spec
 from fusedops._spec.arguments import check_flag
-from fusedops._spec.frameworks import fx_tracer, is_eager_torch
-from fusedops._spec.linear import workspace_limit
+from fusedops._spec.frameworks import fx_tracer, is_eager
+from fusedops._spec.linear import DEFAULT_WORKSPACE_BYTES, workspace_limit
 
 from . import fx
 from .front_ends import front_end_of
 from .public import public
 
 Array = TypeVar("Array")
+_NO_DETAILS = ()
 
 
-def _are_zero(first: object, second: object) -> bool:
-    return type(first) is float and type(second) is float and first == second == 0
+def _limit(max_workspace_bytes: object) -> object:
+    return DEFAULT_WORKSPACE_BYTES if max_workspace_bytes is None else max_workspace_bytes
 
 
 @public
@@ -49,11 +50,13 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = spec.legacy_reduction(size_average, reduce)
     loss: Array
-    plain = weight is None and scale is None and softcap is None and dtype is None and out is None
-    plain = plain and token_weight is None and mask is None
-    if plain and check_targets is False and is_eager_torch() and _are_zero(label_smoothing, z_loss):
-        form = spec.REDUCTIONS.get(reduction) if type(reduction) is str else None
-        loss = _C.try_cross_entropy(input, target, ignore_index, form, False)
+    if out is None and check_targets is False and is_eager():
+        # fmt: off
+        loss = _C.try_cross_entropy(
+            input, target, reduction, ignore_index, scale, softcap,
+            weight, label_smoothing, z_loss, token_weight, mask, dtype,
+        )
+        # fmt: on
         if loss is not None:
             return loss
     numbers = ignore_index, label_smoothing, scale, softcap, z_loss
@@ -85,7 +88,7 @@ def token_logprobs(
     softcap: float | None = None,
     entropy: bool = False,
     ignore_index: int | None = None,
-    details: Sequence[str] = (),
+    details: Sequence[str] = _NO_DETAILS,
     out: Any = None,
 ) -> Any:
     """The log-probabilities of `index`, the LSE and the entropy, from one read of the logits.
@@ -94,6 +97,10 @@ def token_logprobs(
     that broadcasts to (...). All three results are differentiable. They come as a `TokenStats`,
     and with `details` as a pair of that and a dict of those.
     """
+    if out is None and details is _NO_DETAILS and is_eager():
+        made = _C.try_token_logprobs(logits, index, entropy, ignore_index, scale, softcap)
+        if made is not None:
+            return spec.TokenStats(*made)
     if tracer := fx_tracer(logits, index, scale, softcap, ignore_index, out):
         return fx.record(tracer, token_logprobs, locals())
     tokens = spec.for_logprobs(index, scale, softcap, entropy, ignore_index, details)
@@ -116,7 +123,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     token_weight: Any = None,
-    details: Sequence[str] = (),
+    details: Sequence[str] = _NO_DETAILS,
     dtype: Any = None,
     check_targets: bool = False,
     skip_ignored: bool = False,
@@ -131,6 +138,17 @@ def linear_cross_entropy(
     for the device. With `details` it returns the loss and a dict of those. With a `dtype` of 32
     bits or more, or any of PyTorch's `options`, the logits are not rounded to 16 bits.
     """
+    waits = check_targets is not False or skip_ignored is not False
+    if out is None and details is _NO_DETAILS and not waits and is_eager():
+        # fmt: off
+        loss = _C.try_linear_cross_entropy(
+            input, linear_weight, linear_bias, _limit(max_workspace_bytes), options is not None,
+            target, reduction, ignore_index, scale, softcap,
+            weight, label_smoothing, z_loss, token_weight, None, dtype,
+        )
+        # fmt: on
+        if loss is not None:
+            return loss
     numbers = ignore_index, label_smoothing, scale, softcap, z_loss
     if tracer := fx_tracer(
         input, linear_weight, target, linear_bias, weight, token_weight, out, *numbers
@@ -169,11 +187,20 @@ def linear_token_logprobs(
     softcap: float | None = None,
     entropy: bool = False,
     ignore_index: int | None = None,
-    details: Sequence[str] = (),
+    details: Sequence[str] = _NO_DETAILS,
     max_workspace_bytes: int | None = None,
     out: Any = None,
 ) -> Any:
     """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time."""
+    if out is None and details is _NO_DETAILS and is_eager():
+        # fmt: off
+        made = _C.try_linear_token_logprobs(
+            input, linear_weight, linear_bias, _limit(max_workspace_bytes), True,
+            index, entropy, ignore_index, scale, softcap,
+        )
+        # fmt: on
+        if made is not None:
+            return spec.TokenStats(*made)
     if tracer := fx_tracer(
         input, linear_weight, index, linear_bias, scale, softcap, ignore_index, out
     ):

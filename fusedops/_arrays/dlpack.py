@@ -9,7 +9,14 @@ from fusedops._spec.arguments import Shape, check_shape, type_name
 from fusedops._spec.dialect import Dialect
 
 from . import in_flight
-from .libraries import FLOATS, is_bfloat16, library_of, may_be_immutable, numpy_dtype
+from .libraries import (
+    FLOATS,
+    is_bfloat16,
+    library_of,
+    may_be_immutable,
+    numpy_dtype,
+    offer_shortcuts,
+)
 
 _CUDA_DEVICE_TYPES = (2, 13)  # DLPack's codes for device memory and managed memory
 _UNKNOWN_DTYPE = "another dtype"  # as _C.describe has it
@@ -75,6 +82,8 @@ class Call:
         _check_is_array(name, first)
         self._name, self._first = name, first
         self._library = library_of(first, "numpy", "cupy")
+        if self._library and self._library.__name__ == "numpy":
+            offer_shortcuts(self._library)
         device_type, self._device = first.__dlpack_device__()
         self.on_cuda = device_type in _CUDA_DEVICE_TYPES
         # Gives the stream, and the memory for temporaries.

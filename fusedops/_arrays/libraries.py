@@ -1,7 +1,11 @@
 """What is known of array libraries beyond the DLPack protocol."""
 
 import sys
+from functools import cache
+from operator import methodcaller
 from typing import Any
+
+from fusedops import _C
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 # Their arrays never change, but their capsules don't say so.
@@ -15,6 +19,14 @@ def library_of(array: object, *names: str) -> Any:
         if module and isinstance(array, module.Tensor if name == "torch" else module.ndarray):
             return module
     return None
+
+
+@cache
+def offer_shortcuts(numpy: Any) -> None:
+    """From now on C may take a call on NumPy's arrays whole. It can't view those of bfloat16."""
+    dtypes = numpy.float16, None, numpy.float32, numpy.float64, None, None, None, numpy.uint8
+    capsule_of = methodcaller("__dlpack__", max_version=(1, 0))
+    _C.bind_numpy(numpy.ndarray, capsule_of, numpy.empty, dtypes)
 
 
 def is_bfloat16(dtype: Any) -> bool:

@@ -26,6 +26,11 @@ def is_eager_torch() -> bool:
     return _has_torch() and not _torch.compiler.is_dynamo_compiling()
 
 
+def is_eager() -> bool:
+    """The same, but true without PyTorch."""
+    return not (_has_torch() and _torch.compiler.is_dynamo_compiling())
+
+
 def is_tensor(value: object) -> bool:
     return _has_torch() and isinstance(value, _torch.Tensor)
 

@@ -10,6 +10,6 @@ from . import shortcuts
 from .base import hooks
 from .calls import from_head, from_logits, merge_attention, over_slices
 
-hooks.bind(shortcuts.APPLIES)
+hooks.bind(**shortcuts.HOOKS)
 
 __all__ = ["from_head", "from_logits", "merge_attention", "over_slices"]

@@ -1,6 +1,10 @@
-"""Autograd for the calls that the shortcuts in csrc/python take, with the least Python possible."""
+"""Autograd for the calls that csrc/python/shortcuts takes, with the least Python possible.
 
-from collections.abc import Callable
+C has made the results by the time that a node records them. Backward goes to C too, and whatever
+that declines, such as create_graph or a mode, goes to the operator's own gradient.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,97 +12,159 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusedops import _C
+from fusedops._spec.linear import Gradients
 from fusedops._spec.slices import Scores
-from fusedops._spec.tokens import Tokens
+from fusedops._spec.token_shapes import class_dim
+from fusedops._spec.tokens import FORMS, Tokens, with_arrays
 
 from .base import private
-from .logits.passes import Upstream
+from .logits.passes import Upstream, has_gradient
+from .ops.linear import flops, products
+from .ops.linear import operators as linear
+from .ops.linear.loop import Head
+from .ops.merge import operators as merge
 from .ops.slices import logsumexp, softmax
 from .ops.slices.scores import Factor
-from .ops.tokens import operators as tokens
+from .ops.tokens import operators as on_logits
+
+# Takes the options, the saved tensors and the upstream gradients. Gives the operands' gradients.
+General = Callable[..., Sequence[Any]]
 
 
-class FusedLogsumexp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, dim: int, keepdim: bool) -> Any:
-        ctx.save_for_backward(input)
-        ctx.dim = dim
-        return _C.try_logsumexp(input, dim, keepdim)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (input,) = ctx.saved_tensors
-        result = (
-            None if is_dynamo_compiling() else _C.try_logsumexp_backward(input, upstream, ctx.dim)
-        )
-        if result is None:
-            dims, factor = [ctx.dim % input.ndim], Factor(None, 1.0, input.dtype)
-            result = logsumexp.gradient(
-                logsumexp.Backward(Scores(input), dims, None, upstream, factor)
-            )
-        return result, None, None
+def _function(name: str, forward: Any, backward: Any) -> Any:
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function = type(name, (torch.autograd.Function,), members)
+    private.unwrap_backward(function)
+    return private.bare_apply(function)  # the shortcuts have ruled out torch.func
 
 
-def _from_result(ctx: Any, upstream: Tensor, shortcut: Callable[..., Any], log: bool) -> Any:
-    (output,) = ctx.saved_tensors
-    result = None if is_dynamo_compiling() else shortcut(output, upstream, ctx.dim)
-    if result is None:
-        dims, factor = [ctx.dim % output.ndim], Factor(None, 1.0, output.dtype)
-        result = softmax.gradient(softmax.Backward(output, None, dims, log, upstream, factor))
-    return result
+def _node(name: str, shortcut: Any, general: General, needs_zeros: bool = False) -> Any:
+    """With `needs_zeros`, a result that has no upstream gradient gets those."""
+
+    def forward(ctx: Any, made: Any, *_: Any) -> Any:
+        results, saved, ctx.options = made
+        ctx.save_for_backward(*saved)
+        if not needs_zeros:
+            ctx.set_materialize_grads(False)
+        return results
+
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        options, saved = ctx.options, ctx.saved_tensors
+        found = None if is_dynamo_compiling() else shortcut(options, saved, *upstream)
+        return found or (None, *general(options, saved, *upstream))
+
+    return _function(name, forward, backward)
 
 
-class FusedSoftmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, dim: int) -> Any:
-        output = _C.try_softmax(input, dim)
-        ctx.save_for_backward(output)
-        ctx.dim = dim
-        return output
+def _of_slices(gradient: Callable[..., Any]) -> General:
+    def general(options: Any, saved: Any, upstream: Tensor | None) -> list[Any]:
+        (*dtypes, reduced, number), (input, scale, bias, mask, kept) = options, saved
+        scores = Scores(input, scale, number, bias, mask)
+        dims = [dim for dim in range(_C.MAX_DIMS) if reduced >> dim & 1]
+        factors = zip((scale, input, None), (number, 1.0, 1.0), dtypes, strict=True)
+        return [
+            None
+            if upstream is None or dtype is None
+            else gradient(scores, dims, kept, upstream, Factor(tensor, number, dtype))
+            for tensor, number, dtype in factors
+        ]
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _from_result(ctx, upstream, _C.try_softmax_backward, False), None
-
-
-class FusedLogSoftmax(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, dim: int) -> Any:
-        output = _C.try_log_softmax(input, dim)
-        ctx.save_for_backward(output)
-        ctx.dim = dim
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _from_result(ctx, upstream, _C.try_log_softmax_backward, True), None
+    return general
 
 
-class FusedCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, target: Tensor, ignore_index: int, form: int) -> Any:
-        loss, stats, divisor = _C.try_cross_entropy(input, target, ignore_index, form, True)
-        ctx.save_for_backward(input, target, stats, divisor)
-        ctx.options = ignore_index, form
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
-        (input, target, stats, divisor), (ignore_index, form) = ctx.saved_tensors, ctx.options
-        result = torch.empty_like(input)
-        if is_dynamo_compiling() or not _C.try_cross_entropy_backward(
-            input, target, ignore_index, form, upstream, stats, divisor, result
-        ):
-            plain = Tokens(target, None, None, None, None, 1.0, 0.0, form, ignore_index, 0.0, 0.0)
-            call = tokens.Backward(input, 1, plain, Upstream(stats, divisor, upstream), True, False)
-            result = tokens.gradient(call).logits
-        return result, None, None, None
+def _from_scores(*call: Any) -> Any:
+    return logsumexp.gradient(logsumexp.Backward(*call))
 
 
-# The shortcuts have ruled out torch.func.
-APPLIES = {
-    "logsumexp": private.bare_apply(FusedLogsumexp),
-    "softmax": private.bare_apply(FusedSoftmax),
-    "log_softmax": private.bare_apply(FusedLogSoftmax),
-    "cross_entropy": private.bare_apply(FusedCrossEntropy),
+def _from_result(log: bool) -> Callable[..., Any]:
+    def gradient(scores: Scores, dims: list[int], result: Tensor, *rest: Any) -> Any:
+        return softmax.gradient(softmax.Backward(result, scores.mask, dims, log, *rest))
+
+    return gradient
+
+
+def _of_parts(options: Any, saved: Any, *upstream: Tensor) -> list[Any]:
+    dim, base, of_outputs, of_lses = options
+    call = merge.Backward(dim, base, of_outputs, of_lses, merge.Merged(*upstream), list(saved))
+    return merge.gradients_of_parts(call)
+
+
+def _tokens(options: Any, unrounded: bool = False) -> Tokens:
+    """With no arrays."""
+    *numbers, has_ignored = options
+    fields: Any = (None,) * 5 + tuple(numbers)
+    return Tokens(*fields, has_ignored=has_ignored, unrounded=unrounded)  # type: ignore[misc]
+
+
+def _restored(tokens: Tokens, saved: Any, upstream: Any) -> tuple[list[Any], Tokens, Upstream]:
+    """As the front end would have left them."""
+    indices, weight, scale, token_weight, mask, stats, divisor, *operands = saved
+    if scale is not None:
+        scale = scale.expand(stats.shape[1:])
+    if mask is not None:
+        mask = mask[(None,) * (stats.ndim - mask.ndim)]
+    tokens = with_arrays(tokens, indices, weight, scale, token_weight, mask)
+    return operands, tokens, Upstream(stats, divisor, *upstream)
+
+
+def _of_logits(options: Any, saved: Any, *upstream: Any) -> list[Any]:
+    (logits,), tokens, pulled = _restored(_tokens(options), saved, upstream)
+    if not has_gradient(pulled):
+        return [None]
+    dim = class_dim(logits.shape, FORMS[tokens.form])
+    return [on_logits.gradient(on_logits.Backward(logits, dim, tokens, pulled, True, False)).logits]
+
+
+def _record_head(ctx: Any, made: Any, input: Tensor, weight: Tensor, bias: Any) -> Any:
+    results, saved, (ctx.options, formed) = made
+    ctx.save_for_backward(*saved)
+    ctx.set_materialize_grads(False)
+    of_tokens, ctx.product_dtype, _, unrounded, _ = ctx.options
+    ctx.tokens, ctx.is_spoilt = _tokens(of_tokens, unrounded), False
+    ctx.dtypes = input.dtype, weight.dtype, None if bias is None else bias.dtype
+    ctx.formed = None if formed[-1] is None else Gradients(*formed)
+    return results
+
+
+def _head_backward(ctx: Any, *upstream: Any) -> Any:
+    given = Upstream(None, None, *upstream)
+    if not has_gradient(given):
+        return None, None, None, None
+    _, *is_wanted = ctx.needs_input_grad
+    handed = linear.hand_over(ctx, is_wanted, given)
+    if handed is not None:
+        return None, *handed[:3]
+    saved = ctx.saved_tensors
+    if not is_dynamo_compiling():
+        # What forward kept of its first chunk serves once.
+        usable = (*saved[:-1], None) if ctx.is_spoilt else saved
+        ctx.is_spoilt = True
+        found = _C.try_linear_tokens_backward(ctx.options, usable, *upstream)
+        if found is not None:
+            return found
+    flops.join_counters()
+    (input, weight, bias, _), tokens, pulled = _restored(ctx.tokens, saved, upstream)
+    _, product_dtype, limit, _, _ = ctx.options
+    head = Head(input, weight, bias, None, product_dtype, limit)
+    found = linear.gradient(linear.Backward(head, tokens, pulled, linear.Wanted(*is_wanted), False))
+    return None, found.input, found.weight, found.bias
+
+
+HOOKS = {
+    "apply_logsumexp": _node("FusedLogsumexp", _C.try_logsumexp_backward, _of_slices(_from_scores)),
+    "apply_softmax": _node(
+        "FusedSoftmax", _C.try_softmax_backward, _of_slices(_from_result(False)), needs_zeros=True
+    ),
+    "apply_log_softmax": _node(
+        "FusedLogSoftmax",
+        _C.try_log_softmax_backward,
+        _of_slices(_from_result(True)),
+        needs_zeros=True,
+    ),
+    "apply_merge_attention": _node(
+        "FusedMergeAttention", _C.try_merge_attention_backward, _of_parts, needs_zeros=True
+    ),
+    "apply_tokens": _node("FusedTokens", _C.try_tokens_backward, _of_logits),
+    "apply_linear_tokens": _function("FusedLinearTokens", _record_head, _head_backward),
+    "multiply": products.multiply,
 }

@@ -200,7 +200,9 @@ def test_prompts_are_skipped_by_default(real_device):
 
 def test_skipping_by_a_count_of_the_labels(monkeypatch):
     """What a card without the fused head does, here on the CPU."""
-    monkeypatch.setattr(fused_call, "count_ahead", lambda _, labels: skipping.LabelCount(labels))
+    monkeypatch.setattr(
+        fused_call, "count_ahead", lambda _, labels, limit: skipping.LabelCount(labels)
+    )
     stock, inputs = build("phi"), with_prompt()
     model = patch(copy.deepcopy(stock))
     assert_trains_alike(stock, model, **inputs)

@@ -1,6 +1,8 @@
 """The fused head with several indices, a scale for each token, details and token weights."""
 
+import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,9 @@ from token_oracle import targets
 from torch.nn import functional
 
 import fusedops
-from fusedops._torch.ops.linear import ahead
+from fusedops import _C
+from fusedops._spec.tokens import for_loss
+from fusedops._torch.ops.linear import ahead, loop
 
 
 @pytest.fixture
@@ -132,3 +136,27 @@ def test_a_compiled_call_with_a_frozen_head_works_ahead(device, hidden, monkeypa
     exact = input.detach().double().requires_grad_()
     losses = functional.cross_entropy(exact @ weight.detach().double().T, index, reduction="none")
     assert_gradient(found, *torch.autograd.grad(losses, exact, -upstream.double()), "input")
+
+
+def test_a_frozen_head_is_sized_once_it_is_chosen(head_device):
+    (input, weight, _), index = problem(head_device, (4,), 72, 64)
+    with mock.patch.object(_C, "linear_workspace", wraps=_C.linear_workspace) as asked:
+        fusedops.linear_token_logprobs(input, weight.detach(), index, details=("argmax",))
+    assert asked.call_count == 2
+
+
+def test_the_route_is_known_ahead(head_device):
+    def aligned(hidden, dtype=BF16):
+        return torch.randn(64, hidden, dtype=dtype, device=head_device)
+
+    weights = [aligned(72), aligned(72, torch.float32), aligned(12), aligned(73)[:, 1:]]
+    answers, target = [], torch.zeros(4, dtype=torch.int64, device=head_device)
+    for weight, dtype, limit in itertools.product(weights, (BF16, torch.float16), (1 << 30, 9000)):
+        head = loop.Head(weight[:4], weight, None, None, dtype, limit)
+        tokens = for_loss(target, None, None, "mean", 0, None, None, 0)
+        answers.append(loop.has_fused_head(weight, dtype, limit, len(target)))
+        assert answers[-1] == ahead.is_fused(head, tokens, torch.float32)
+    assert answers == [True, False, False, False] * 2 + [False] * 8
+    assert loop.has_fused_head(
+        weights[0].as_subclass(type("Other", (torch.Tensor,), {})), BF16, 1 << 30, 4
+    )

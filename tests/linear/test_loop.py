@@ -18,6 +18,7 @@ from inputs import random, relaid
 from linear_oracle import check_linear_loss, check_linear_stats, head, room_for
 from meters import counting_products
 from oracle import DTYPES
+from shortcut_cases import without_shortcuts
 from token_oracle import targets
 
 import fusedops
@@ -77,7 +78,10 @@ def test_ctrl_c_stops_tensors(device, request):
     input, weight, bias = head((1,), 4, 5, device=device)
     target = targets((1,), 5, device)
     many = input.expand(MANY, 4), weight, target.expand(MANY)
-    with leaking_nothing(loop, "workspace", many):
+    references = list(map(sys.getrefcount, many))
+    assert_ctrl_c_stops(lambda: fusedops.linear_cross_entropy(*many, max_workspace_bytes=300))
+    assert list(map(sys.getrefcount, many)) == references
+    with without_shortcuts(), leaking_nothing(loop, "workspace", many):
         assert_ctrl_c_stops(lambda: fusedops.linear_cross_entropy(*many, max_workspace_bytes=300))
     check_linear_loss(input, weight, bias, target)
 
@@ -165,6 +169,7 @@ def test_a_workspace_of_another_size_is_refused():
     input, weight, _ = head((3,), 4, 5)
     real = _C.linear_workspace
     with (
+        without_shortcuts(),
         mock.patch.object(
             _C, "linear_workspace", lambda *args: (real(*args)[0] - 256, 0, False, 0)
         ),

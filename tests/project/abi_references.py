@@ -64,13 +64,25 @@ loop.multiply, loop.gradients, loop.ranks = lambda *_: None, gradients, None
 linear = (*host, x, *loss, results(row), loop)
 needs = _C.linear_workspace(*linear)
 
-# No type is a tensor's, nothing intercepts, and forward mode is off: see csrc/python/pytorch.c.
+# No type is a tensor's, nothing intercepts, and forward mode is off: see csrc/python/shortcuts.
 hooks = {"tensor_type": bytes, "parameter_type": bytes, "interceptors": ()}
 hooks |= {"forward_ad_globals": {"level": -1}, "forward_level_name": "level"}
-hooks |= dict.fromkeys(["is_grad_enabled", "is_autocast_enabled", "has_storage", "is_neg"], len)
-hooks |= dict.fromkeys(["current_device", "empty_cpu", "empty_cuda", "workspace"], len)
-hooks |= dict.fromkeys(["float16", "bfloat16", "float32", "float64", "apply_cross_entropy"], len)
+UNUSED_HOOKS = """is_grad_enabled is_cuda_autocasting is_cpu_autocasting autocast_dtype has_storage
+has_saved_tensor_hooks is_neg current_device allows_tf32 empty_cpu empty_cuda empty_like multiply
+dtypes apply_tokens apply_linear_tokens apply_merge_attention"""
+hooks |= dict.fromkeys(UNUSED_HOOKS.split(), len)
 _C.bind_torch = functools.partial(_C.bind_torch, **hooks)
+
+# Capsules stand in for NumPy's arrays, so that shortcuts run. Each size has one new array.
+new = {(2, 3): like_x, (2,): other_row, (): zeros()}
+as_numpy = (type(x), lambda each: each, lambda shape, _: new[shape], (*range(8),))
+of_slices = (x, None, x, None, 1, False, None)
+of_loss = (target, "none", None, 2, None, None, 0.0, 0.0, None, None, None)
+of_logprobs, head = (target, False, None, None, -1.0), (x, zeros(3, 3), None, 1 << 20, False)
+# What nodes keep.
+for_slices = ((2, None, None, 2, 1.0), (x, None, None, None, None))
+for_softmax = (for_slices[0], (None, None, None, None, x))
+numbers, arrays = (1.0, 0.0, _C.EACH_LOSS, -100, 0.0, 0.0, False), (target, *[None] * 6)
 
 CASES = [  # an entry, its arguments and its result
     ("logsumexp", (*host, *scores, None, row), None),
@@ -87,6 +99,7 @@ CASES = [  # an entry, its arguments and its result
     ("tokens_backward", (*host, x, 1, *loss, results(row, zeros(2, 2)), like_x, None), None),
     ("linear_workspace", linear, needs),
     ("linear", (*linear, zeros(needs[0], code=UINT, bits=8)), None),
+    ("has_fused_head", (*host, x, "bfloat16", 1 << 30, 2), False),
     ("linear_rescale", (*host, x, zeros(), like_x), None),
     ("plan_chunks", (2, 3, 3, 4, 1 << 20), _C.plan_chunks(2, 3, 3, 4, 1 << 20)),
     ("watch_products", (None,), None),
@@ -94,16 +107,22 @@ CASES = [  # an entry, its arguments and its result
     ("bind_torch", (), None),
     ("is_direct", (), True),
     ("is_direct", (x,), False),
-    ("try_logsumexp", (x, 0, False), None),
-    ("try_logsumexp_backward", (x, x, 0), None),
-    ("try_softmax", (x, 0), None),
-    ("try_softmax_backward", (x, x, 0), None),
-    ("try_log_softmax", (x, 0), None),
-    ("try_log_softmax_backward", (x, x, 0), None),
+    ("bind_numpy", as_numpy, None),
+    ("try_logsumexp", of_slices, other_row),
+    ("try_logsumexp_backward", (*for_slices, None), None),
+    ("try_softmax", of_slices, like_x),
+    ("try_softmax_backward", (*for_softmax, x), (None, like_x, None, None)),
+    ("try_log_softmax", (x, None, None, x, 1, False, None), None),
+    ("try_log_softmax_backward", (*for_softmax, x), (None, like_x, None, None)),
     ("try_merge_attention", (x, [x], 0, 2.0), None),
-    ("try_merge_attention", ([x], [x], 0, 2.0), None),
-    ("try_cross_entropy", (x, target, -100, 0, False), None),
-    ("try_cross_entropy_backward", (x, target, -100, 0, x, x, None, x), False),
+    ("try_merge_attention", ([x] * 20, [row] * 20, 0, 2.0), (like_x, other_row)),
+    ("try_merge_attention_backward", ((-1, 2.0, True, True), (x, row), x, None), None),
+    ("try_cross_entropy", (x, *of_loss), other_row),
+    ("try_token_logprobs", (x, *of_logprobs), None),
+    ("try_tokens_backward", (numbers, (*arrays, x), row), None),
+    ("try_linear_cross_entropy", (*head, *of_loss), None),
+    ("try_linear_token_logprobs", (*head, *of_logprobs), None),
+    ("try_linear_tokens_backward", ((numbers, 2, 1, False, 1), (*arrays, *head[:4]), row), None),
     ("label_as_bfloat16", (halves,), None),
     ("label_as_uint16", (halves,), None),
     ("override", (), None),
@@ -112,6 +131,7 @@ CASES = [  # an entry, its arguments and its result
     ("last_plan", (), _C.last_plan()),
 ]
 WATCHED = {"None": None, "True": True, "False": False, "an array": x, "a field": target}
+WATCHED["a result"] = like_x
 
 
 def gains(entry, arguments):

@@ -61,7 +61,7 @@ def test_the_constant_mark_is_the_one_that_pytorch_sets():
 
 def rebind():
     importlib.reload(private)
-    hooks.bind(shortcuts.APPLIES)
+    hooks.bind(**shortcuts.HOOKS)
 
 
 @contextlib.contextmanager

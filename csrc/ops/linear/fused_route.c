@@ -67,24 +67,24 @@ int64_t fo_kept_bytes(const fo_loop* loop) {
   return fo_exponentials_bytes(loop->classes, fo_plan_head(&demand).most_bands);
 }
 
-static bool works_ahead(const fo_loop* loop) {
+bool fo_check_work_ahead(const fo_loop* loop) {
   const fo_linear_call* call = loop->call;
-  return call->kept || (loop->forms && !fo_is_reduced(call->tokens.options.form));
+  const bool works_ahead = call->kept || (loop->forms && !fo_is_reduced(call->tokens.options.form));
+  return !works_ahead || can_work_ahead(loop) ||
+         fo_fail(loop->error, FO_ERROR_ARGUMENT,
+                 "this call is malformed: expected a mean or a sum");
 }
 
 bool fo_choose_route(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   if (loop->backend->head && suits_fused_head(loop)) {
     fo_limits limits;
-    if (!fo_usable_limits(loop->host, loop->backend, call->input->device.index, &limits,
+    if (!fo_usable_limits(loop->host, loop->backend, call->weight->device.index, &limits,
                           loop->error))
       return false;
     loop->fused.plan.workers = limits.multiprocessors / 2;
     loop->is_fused = limits.runs_head && limits.max_cluster > 1 && loop->fused.plan.workers > 0;
   }
-  if (works_ahead(loop) && !can_work_ahead(loop))
-    return fo_fail(loop->error, FO_ERROR_ARGUMENT,
-                   "this call is malformed: expected a mean or a sum");
   if (!loop->is_fused) return true;
   loop->with_every_token = *call;
   loop->with_every_token.rows = NULL;

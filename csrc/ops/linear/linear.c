@@ -77,7 +77,7 @@ static bool open_loop(fo_loop* loop, int64_t* bytes) {
                  (long long)call->limit, (long long)loop->chunks.bytes_a_token);
 }
 
-bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_needs* needs,
+bool fo_linear_workspace(const fo_linear_call* call, fo_linear_needs* needs, fo_host* host,
                          fo_error* error) {
   static const fo_tensor no_memory;
   fo_loop loop = {.call = call, .workspace = &no_memory, .host = host, .error = error};
@@ -88,11 +88,31 @@ bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_ne
   return true;
 }
 
+bool fo_has_fused_head(const fo_linear_call* call, int64_t tokens, bool* is_fused, fo_host* host,
+                       fo_error* error) {
+  const fo_tensor* weight = call->weight;
+  *is_fused = false;
+  if (weight->ndim != 2) return true;
+  fo_loop loop = {.call = call,
+                  .backend = fo_find_backend(host, weight->device, error),
+                  .host = host,
+                  .error = error,
+                  .tokens = tokens,
+                  .classes = weight->shape[0],
+                  .hidden = weight->shape[1],
+                  .picks = 1,
+                  .stats_dtype = FO_F32};
+  if (!loop.backend || !fo_choose_route(&loop)) return false;
+  *is_fused = loop.is_fused;
+  return true;
+}
+
 bool fo_linear_run(const fo_linear_call* call, const fo_tensor* workspace, fo_host* host,
                    fo_error* error) {
   fo_loop loop = {.call = call, .workspace = workspace, .host = host, .error = error};
   int64_t bytes = 0;
-  return open_loop(&loop, &bytes) && fo_check_bytes(workspace, bytes, call->input, error) &&
+  return open_loop(&loop, &bytes) && fo_check_work_ahead(&loop) &&
+         fo_check_bytes(workspace, bytes, call->input, error) &&
          (call->is_backward ? run_backward : run_forward)(&loop);
 }
 

@@ -64,8 +64,12 @@ typedef struct {
   int64_t kept_bytes;  // 0 unless the call can work ahead, on the fused head
 } fo_linear_needs;
 
-bool fo_linear_workspace(const fo_linear_call* call, fo_host* host, fo_linear_needs* needs,
+bool fo_linear_workspace(const fo_linear_call* call, fo_linear_needs* needs, fo_host* host,
                          fo_error* error);
+
+// Its `is_fused` ahead of a loss on that many tokens, from a call's weight, dtype and limit alone.
+bool fo_has_fused_head(const fo_linear_call* call, int64_t tokens, bool* is_fused, fo_host* host,
+                       fo_error* error);
 
 // `workspace` has one dim, of as many bytes as the same call needs.
 bool fo_linear_run(const fo_linear_call* call, const fo_tensor* workspace, fo_host* host,

@@ -171,6 +171,7 @@ bool fo_wants_tile_field(const fo_loop* loop, int field);  // of those that desc
 // Smoothing is then no longer linear in the weight.
 bool fo_smooths_under_cap(const fo_loop* loop);
 int64_t fo_kept_bytes(const fo_loop* loop);
+bool fo_check_work_ahead(const fo_loop* loop);
 
 // fused.c, which takes the place of the staged head, the products and the passes over logits.
 bool fo_run_fused(fo_loop* loop);

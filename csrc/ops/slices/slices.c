@@ -2,7 +2,6 @@
 
 #include "core/integers.h"
 #include "ops/checks.h"
-#include "plan/tuning.h"
 
 _Static_assert(FO_SLICE_OPERANDS <= FO_MAX_OPERANDS, "raise FO_MAX_OPERANDS");
 
@@ -153,14 +152,4 @@ bool fo_run_slice_operator(const fo_slice_operator* op, const fo_slice_call* cal
     return fo_fail(error, FO_ERROR_ARGUMENT, "dim names several dims: expected one, or stats");
   }
   return fo_plan_and_run(&(fo_steps){plan_job, run_job}, &job, backend, device.index, host, error);
-}
-
-bool fo_can_do_without_stats(const fo_tensor* input) {
-  int64_t elements = 1;
-  for (int d = input->ndim - 1; d >= 0; --d) {
-    if (input->shape[d] > 1 && input->strides[d] != elements * fo_itemsize(input->dtype))
-      return false;
-    elements *= input->shape[d];
-  }
-  return elements <= FO_MOST_ELEMENTS_WITHOUT_STATS;
 }

@@ -29,7 +29,4 @@ typedef struct {
 bool fo_run_slice_operator(const fo_slice_operator* op, const fo_slice_call* call, fo_host* host,
                            fo_error* error);
 
-// Whether a backward pass over this input loses nothing by finding its stats again.
-bool fo_can_do_without_stats(const fo_tensor* input);
-
 #endif

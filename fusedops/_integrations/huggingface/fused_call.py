@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fusedops._api.tokens import linear_cross_entropy
 from fusedops._spec.tokens import DEFAULT_IGNORE_INDEX
+from fusedops._torch.ops.linear.loop import has_fused_head
 
 from .formula import Formula
 from .head import Head, refusal
-from .skipping import count_ahead, has_fused_head
+from .skipping import count_ahead
 
 
 class FusedCall:
@@ -23,7 +24,9 @@ class FusedCall:
         self.has_reached_head = False
         self.products = self.writes = self.losses = 0
         self._ties: list[Tensor] = []
-        self._count = count_ahead(head.module, labels) if options["skip_ignored"] is None else None
+        self._limit = options["max_workspace_bytes"]
+        may_count = options["skip_ignored"] is None
+        self._count = count_ahead(head.module, labels, self._limit) if may_count else None
 
     def refusal(self, cause: str) -> ValueError:
         return refusal(self._model, cause)
@@ -33,11 +36,11 @@ class FusedCall:
         if empty.requires_grad:
             self._ties.append(empty)
 
-    def _rows(self, formula: Formula, target: Tensor, asked: dict[str, Any]) -> Any:
+    def _rows(self, formula: Formula, weight: Tensor, target: Tensor, asked: dict[str, Any]) -> Any:
         is_usual = asked["ignore_index"] == DEFAULT_IGNORE_INDEX and asked["reduction"] != "none"
         if self._count is None or not is_usual or target.shape != formula.shape()[:-1]:
             return None
-        if has_fused_head(target.device, formula.dtype):
+        if has_fused_head(weight, formula.dtype, self._limit, target.numel()):
             return None
         return self._count.rows(target.flatten())
 
@@ -54,7 +57,7 @@ class FusedCall:
         """`asked` has the options that the model gave to `cross_entropy`."""
         input, weight, bias = formula.operands()
         device, target = weight.device, target.to(weight.device)
-        taken = self._rows(formula, target, asked)
+        taken = self._rows(formula, weight, target, asked)
         if taken is not None:
             rows, are_all = taken
             input, target = input.flatten(0, -2).index_select(0, rows), target.flatten()[rows]

@@ -11,12 +11,9 @@ from torch import Tensor
 
 from fusedops._spec.tokens import DEFAULT_IGNORE_INDEX
 from fusedops._torch.base.private import are_transforms_active
+from fusedops._torch.ops.linear.loop import has_fused_head
 
 _MOST_COUNTED = 0.95  # of the tokens: with more, gathering them saves nothing
-
-
-def has_fused_head(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 class LabelCount:
@@ -46,14 +43,15 @@ class LabelCount:
         return rows[:count], is_ignored[count].bool()
 
 
-def count_ahead(head: torch.nn.Module, labels: list[Any]) -> LabelCount | None:
+def count_ahead(head: torch.nn.Module, labels: list[Any], limit: int) -> LabelCount | None:
     """None if the count would not be used, or can't be had."""
     if torch.compiler.is_compiling() or are_transforms_active():
         return None
     weight = next(head.parameters(), None)
     if weight is None or not weight.is_cuda or torch.cuda.is_current_stream_capturing():
         return None
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
-    if has_fused_head(weight.device, dtype) or any(type(each) is not Tensor for each in labels):
+    if any(type(each) is not Tensor for each in labels):
         return None
-    return LabelCount(labels)
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else weight.dtype
+    tokens = max([each.numel() for each in labels], default=0)
+    return None if has_fused_head(weight, dtype, limit, tokens) else LabelCount(labels)

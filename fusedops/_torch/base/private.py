@@ -121,6 +121,13 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def unwrap_backward(function: type[torch.autograd.Function]) -> None:
+    """The engine skips the wrapper that only looks for `vjp`. Without this name, it stays."""
+    node = getattr(function, "_backward_cls", None)
+    if node is not None:
+        node.apply = function.backward
+
+
 def unregister(library: torch.library.Library) -> None:
     """Without this method, its kernels go when its last reference does."""
     if hasattr(library, "_destroy"):

@@ -9,7 +9,7 @@ from fusedops import _C
 from fusedops._spec import linear
 from fusedops._spec.linear import Gradients, Loop, Matrix, Ranks
 from fusedops._spec.tokens import FORMS, Tokens, keeps_fp32_logits
-from fusedops._torch.base.hooks import KERNEL_DTYPES, workspace
+from fusedops._torch.base.hooks import KERNEL_DTYPES, allows_tf32, workspace
 from fusedops._torch.base.private import process_group
 from fusedops._torch.logits import passes
 from fusedops._torch.parallel.collectives import sum_in_place
@@ -50,7 +50,7 @@ def _ranks(group: str, vocabulary: Vocabulary, block_ends: Tensor | None) -> Ran
 
 def _loop_of(head: Head, tokens: Tokens, **fields: Any) -> Loop:
     _, weight, bias, rows, dtype, limit = head
-    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    tf32 = dtype == torch.float32 and allows_tf32()
     return Loop(
         weight,
         bias,
@@ -81,8 +81,11 @@ def run(
     gradients: Gradients,
     is_backward: bool,
     kept: Tensor | None = None,
-) -> None:
-    """Backward has the upstream gradients as `results`."""
+) -> bool:
+    """Backward has the upstream gradients as `results`.
+
+    False, with nothing done, if forward is to form each token's gradient and its route can't.
+    """
     input, weight, _, rows, _, limit = head
     vocabulary, ranks = Vocabulary(tokens, weight.shape[0]), None
     if is_backward:
@@ -94,7 +97,12 @@ def run(
     loop = _loop_of(
         head, tokens, is_backward=is_backward, gradients=gradients, ranks=ranks, kept=kept
     )
-    size, least, *_ = _C.linear_workspace(None, None, input, tokens, vocabulary, results, loop)
+    size, least, _, kept_bytes = _C.linear_workspace(
+        None, None, input, tokens, vocabulary, results, loop
+    )
+    forms_each = not (is_backward or gradients.input is None or FORMS[tokens.form].is_reduced)
+    if forms_each and kept_bytes == 0:
+        return False
     exchanges = ranks is not None and not is_backward
     if exchanges and limit < least:
         vocabulary.report_workspace(limit, least)
@@ -103,6 +111,14 @@ def run(
     _C.linear(workspace, None, input, tokens, vocabulary, results, loop, workspace(input, size))
     if exchanges:
         vocabulary.raise_own_fault()
+    return True
+
+
+def has_fused_head(weight: Tensor, dtype: torch.dtype, limit: int, tokens: int) -> bool:
+    """Whether a loss on that many tokens would take it, with products of `dtype`."""
+    if type(weight) not in (Tensor, torch.nn.Parameter):  # C can view only its sizes
+        weight = torch.empty((), dtype=torch.float32, device=weight.device).expand(weight.shape)
+    return _C.has_fused_head(None, None, weight, _DTYPE_NAMES.get(dtype, ""), limit, tokens)
 
 
 def rescaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

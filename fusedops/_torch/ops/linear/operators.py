@@ -6,6 +6,7 @@ Any other backward makes the logits again.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -115,9 +116,7 @@ def _allocate(call: Forward) -> Outputs:
 
 def _launch(call: Forward, outputs: Outputs) -> None:
     head, tokens, formed = call.head, call.tokens, outputs.formed()
-    forms_each = formed.input is not None and not FORMS[tokens.form].is_reduced
-    if not forms_each or loop.needs_of_forward(head, tokens, outputs).kept_bytes > 0:
-        loop.run(head, tokens, outputs, formed, is_backward=False)
+    if loop.run(head, tokens, outputs, formed, is_backward=False):
         return
     # A compiled call that expected the fused head.
     loop.run(head, tokens, outputs, linear.Gradients(), is_backward=False)
@@ -141,7 +140,7 @@ def _save(ctx: Any, call: Forward, outputs: Outputs) -> None:
     passes.save_call(ctx, (input, weight, bias, rows), call.tokens, outputs, *formed)
 
 
-def _weigh_each_token(ctx: Any, upstream: Outputs) -> Gradients | None:
+def _weigh_each_token(ctx: Any, upstream: Any) -> list[Any] | None:
     formed, is_eager = ctx.formed.input, not torch.compiler.is_dynamo_compiling()
     if is_eager:
         ctx.formed = None
@@ -153,43 +152,53 @@ def _weigh_each_token(ctx: Any, upstream: Outputs) -> Gradients | None:
         factors = factors.masked_fill(tokens.indices == tokens.ignore_index, 0)
     factors = factors.reshape(*formed.shape[:-1], 1)
     in_place = is_eager and _C.is_direct(factors)
-    return {"input": (formed.mul_(factors) if in_place else formed * factors).to(ctx.dtypes[0])}
+    weighed = formed.mul_(factors) if in_place else formed * factors
+    return [weighed.to(ctx.dtypes[0]), None, None, None]
 
 
-def _hand_over(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients | None:
+def hand_over(ctx: Any, is_wanted: Sequence[bool], upstream: Any) -> list[Any] | None:
+    """The gradients that forward formed, if they will do. They go as `is_wanted` does, by operand.
+
+    It reads `formed`, `tokens`, `dtypes` and `product_dtype` of `ctx`, and what `save_call` saves.
+    """
     formed = ctx.formed
     if formed is None or torch.is_grad_enabled():
         return None
     if not FORMS[ctx.tokens.form].is_reduced:
         return _weigh_each_token(ctx, upstream)
-    named = zip(
-        _OPERANDS, (formed.input, formed.weight, formed.bias, formed.scale), ctx.dtypes, strict=True
-    )
-    wanted = [(name, each, dtype) for name, each, dtype in named if needs[name]]
-    if any([each is None for _, each, _ in wanted]):
+    found = [formed[at] if wanted else None for at, wanted in enumerate(is_wanted)]
+    if any([wanted and found[at] is None for at, wanted in enumerate(is_wanted)]):
         return None
-    factor = upstream.picked * formed.unit
-    is_eager = not torch.compiler.is_dynamo_compiling()
-    if is_eager:  # under a mode too, so that every rank takes a second backward the same way
-        ctx.formed = None
-    if is_eager and _C.is_direct(factor):
-        return {name: loop.rescaled(each, factor, dtype) for name, each, dtype in wanted}
-    return {name: (each.to(factor.dtype) * factor).to(dtype) for name, each, dtype in wanted}
+    factor, is_direct = upstream.picked, False
+    if not torch.compiler.is_dynamo_compiling():
+        ctx.formed = None  # under a mode too, so that every rank takes a second backward alike
+        is_direct = _C.is_direct(factor)
+    if not is_direct or ctx.product_dtype == torch.float16:  # else the unit is 1
+        factor = factor * formed.unit
+    scaled = loop.rescaled if is_direct else _composed_rescaling
+    return [
+        None if each is None else scaled(each, factor, ctx.dtypes[at])
+        for at, each in enumerate(found)
+    ]
+
+
+def _composed_rescaling(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (gradient.to(factor.dtype) * factor).to(dtype)
 
 
 def _backward(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients:
     if not passes.has_gradient(upstream):
         return {}
     is_wanted = [needs[name] for name in _OPERANDS]
-    gradients = _hand_over(ctx, needs, upstream) if any(is_wanted) else {}
-    if gradients is not None and not needs["token_weight"]:
-        return gradients
+    found = hand_over(ctx, is_wanted, upstream) if any(is_wanted) else [None] * len(_OPERANDS)
+    if found is not None and not needs["token_weight"]:
+        return dict(zip(_OPERANDS, found, strict=True))
     flops.join_counters()
     (input, weight, bias, rows), tokens, pulled = passes.saved_call(ctx, upstream)
     head = Head(input, weight, bias, rows, ctx.product_dtype, ctx.workspace_bytes)
-    if gradients is None:
+    if found is None:
         found = gradient(Backward(head, tokens, pulled, Wanted(*is_wanted[:3]), needs["scale"]))
-        gradients = dict(zip(_OPERANDS, found, strict=True))
+    gradients = dict(zip(_OPERANDS, found, strict=True))
     if needs["token_weight"]:
         gradients["token_weight"] = passes.token_weight_gradient(
             tokens, pulled, lambda own, dtype: forward(Forward(head, own, dtype, True, Wanted()))

@@ -12,6 +12,7 @@ _SMALLEST_TILE = 4096  # elements
 
 def as_tensor(matrix: Matrix) -> Tensor:
     owner, address, dtype, shape, (down, across) = matrix
+    owner = owner.detach()  # a shortcut runs in its caller's grad mode
     typed: Tensor = owner.view(getattr(torch, dtype)) if owner.dtype == torch.uint8 else owner
     size = typed.itemsize
     start = typed.storage_offset() + (address - typed.data_ptr()) // size

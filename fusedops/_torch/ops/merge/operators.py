@@ -88,16 +88,21 @@ def _save(ctx: Any, call: Forward, _: Merged) -> None:
     ctx.save_for_backward(*call.parts)
 
 
-def _backward(ctx: Any, needs: Needs, upstream: Merged) -> Gradients:
-    parts = ctx.saved_tensors
-    of_outputs, of_lses = [any(half) for half in halves(needs["parts"])]
-    found = gradient(Backward(ctx.dim, ctx.base, of_outputs, of_lses, upstream, list(parts)))
-    absent = [None] * (len(parts) // 2)
-    gradients = [*(() if of_outputs else absent), *found, *(() if of_lses else absent)]
+def gradients_of_parts(call: Backward) -> list[Any]:
+    """One for each, in its dtype, or None."""
+    absent = [None] * (len(call.parts) // 2)
+    found = gradient(call)
+    gradients = [*(() if call.of_outputs else absent), *found, *(() if call.of_lses else absent)]
     for at, each in enumerate(gradients):
-        if each is not None and each.dtype != parts[at].dtype:
-            gradients[at] = each.to(parts[at].dtype)
-    return {"parts": gradients}
+        if each is not None and each.dtype != call.parts[at].dtype:
+            gradients[at] = each.to(call.parts[at].dtype)
+    return gradients
+
+
+def _backward(ctx: Any, needs: Needs, upstream: Merged) -> Gradients:
+    of_outputs, of_lses = [any(half) for half in halves(needs["parts"])]
+    call = Backward(ctx.dim, ctx.base, of_outputs, of_lses, upstream, list(ctx.saved_tensors))
+    return {"parts": gradients_of_parts(call)}
 
 
 def _composed_gradient(call: Backward) -> tuple[Tensor, ...]:
