@@ -1,22 +1,148 @@
 """Calls that the host bounds: through the public function, with a fresh result each time."""
 
+import timeit
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
 import torch
+from harness.peers import merge_formula
 from harness.report import Row
-from harness.timing import Call, graph_clock, wall_time
+from harness.timing import graph_clock, wall_time
+from torch.nn import functional as F
 
-import fusedops
+import fusedops as fo
 
 RANKS = (4, 10, 32)
+TOKENS, CLASSES = 64, 1000
+
+
+class Case(NamedTuple):
+    """Both take the operands. They are raced both ways if any of those is trained."""
+
+    ours: Callable[[Any], Any]
+    theirs: Callable[[Any], Any]
+    most: float  # our time over theirs
+    trained: tuple[str, ...] = ()
+
+
+def _picked(logits: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(-1).gather(1, index[:, None])
+
+
+def _forward_and_both(name: str, case: Case, *trained: str) -> dict[str, Case]:
+    return {name: case, f"{name} both": case._replace(most=1.0, trained=trained or ("x",))}
+
+
+CASES = {
+    "softmax both": Case(lambda o: fo.softmax(o.x, -1), lambda o: o.x.softmax(-1), 1.0, ("x",)),
+    "log_softmax both": Case(
+        lambda o: fo.log_softmax(o.x, -1), lambda o: o.x.log_softmax(-1), 1.0, ("x",)
+    ),
+    **_forward_and_both(
+        "softmax scale",
+        Case(lambda o: fo.softmax(o.x, -1, scale=0.5), lambda o: (o.x * 0.5).softmax(-1), 0.7),
+    ),
+    "softmax mask": Case(
+        lambda o: fo.softmax(o.x, -1, mask=o.kept),
+        lambda o: o.x.masked_fill(o.dropped, -1e9).softmax(-1),
+        0.7,
+    ),
+    "logsumexp bias": Case(
+        lambda o: fo.logsumexp(o.x, -1, bias=o.bias), lambda o: (o.x + o.bias).logsumexp(-1), 0.7
+    ),
+    **_forward_and_both(
+        "logsumexp dims keepdim",
+        Case(lambda o: fo.logsumexp(o.x, (0, 1), True), lambda o: o.x.logsumexp((0, 1), True), 0.7),
+    ),
+    **_forward_and_both(
+        "cross_entropy",
+        Case(lambda o: fo.cross_entropy(o.x, o.y), lambda o: F.cross_entropy(o.x, o.y), 1.0),
+    ),
+    **_forward_and_both(
+        "cross_entropy weight smoothing",
+        Case(
+            lambda o: fo.cross_entropy(o.x, o.y, o.weight, label_smoothing=0.1),
+            lambda o: F.cross_entropy(o.x, o.y, o.weight, label_smoothing=0.1),
+            1.0,
+        ),
+    ),
+    **_forward_and_both(
+        "token_logprobs",
+        Case(lambda o: fo.token_logprobs(o.x, o.y).logprobs, lambda o: _picked(o.x, o.y), 0.8),
+    ),
+    **_forward_and_both(
+        "merge_attention",
+        Case(
+            lambda o: fo.merge_attention(o.parts, o.lses)[0],
+            lambda o: merge_formula(o.parts, o.lses)[0],
+            0.7,
+        ),
+        "parts",
+        "lses",
+    ),
+    **_forward_and_both(
+        "linear_cross_entropy",
+        Case(
+            lambda o: fo.linear_cross_entropy(o.x, o.head, o.y),
+            lambda o: F.cross_entropy(F.linear(o.x, o.head), o.y),
+            1.0,
+        ),
+    ),
+    "linear_cross_entropy trained both": Case(
+        lambda o: fo.linear_cross_entropy(o.x, o.head, o.y, linear_bias=o.bias),
+        lambda o: F.cross_entropy(F.linear(o.x, o.head, o.bias), o.y),
+        1.0,
+        ("x", "head", "bias"),
+    ),
+    **_forward_and_both(
+        "linear_token_logprobs",
+        Case(
+            lambda o: fo.linear_token_logprobs(o.x, o.head, o.y).logprobs,
+            lambda o: _picked(F.linear(o.x, o.head), o.y),
+            1.0,
+        ),
+    ),
+}
+
+
+def checked_calls(case: Case, device: str = "cuda") -> dict[str, Callable[[], Any]]:
+    randn = partial(torch.randn, device=device)
+    o = SimpleNamespace(x=randn(TOKENS, CLASSES), y=torch.randint(CLASSES, (TOKENS,)).to(device))
+    o.kept, o.dropped, o.bias, o.weight = o.x > -1, o.x <= -1, randn(CLASSES), randn(CLASSES).exp()
+    o.head = randn(CLASSES, CLASSES) / CLASSES**0.5
+    o.parts, o.lses = randn(4, TOKENS, 128), randn(4, TOKENS)
+    leaves = [getattr(o, name).requires_grad_() for name in case.trained]
+    expected = case.theirs(o)
+    torch.testing.assert_close(case.ours(o).view_as(expected), expected, rtol=1e-4, atol=1e-5)
+    if not leaves:
+        return {"fusedops": partial(case.ours, o), "PyTorch": partial(case.theirs, o)}
+    pull = torch.randn_like(expected)
+
+    def both_ways(function: Callable[[Any], Any]) -> Callable[[], Any]:
+        upstream = pull.view_as(function(o))
+        return lambda: torch.autograd.grad(function(o), leaves, upstream)
+
+    calls = {"fusedops": both_ways(case.ours), "PyTorch": both_ways(case.theirs)}
+    torch.testing.assert_close(calls["fusedops"](), calls["PyTorch"](), rtol=1e-4, atol=1e-5)
+    return calls
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_against_eager(race: Callable[..., Row], name: str) -> None:
+    calls = checked_calls(CASES[name])
+    clocks = {who: partial(wall_time, call, 500) for who, call in calls.items()}
+    row = race(f"{name} {TOKENS}x{CLASSES} fp32", clocks)
+    row.aim("PyTorch", row.peers["PyTorch"], CASES[name].most)
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "softmax"])
 def test_call(race: Callable[..., Row], name: str) -> None:
     x = torch.randn(RANKS, device="cuda")
-    ours, theirs = getattr(fusedops, name), getattr(torch, name)
+    ours, theirs = getattr(fo, name), getattr(torch, name)
     torch.testing.assert_close(ours(x, 0), theirs(x, 0))
     calls = {
         "fusedops": lambda: ours(x, 0),
@@ -24,13 +150,13 @@ def test_call(race: Callable[..., Row], name: str) -> None:
         "torch.neg": lambda: torch.neg(x),
     }
     row = race(f"{name} 4x10x32 dim 0 fp32", {k: partial(wall_time, v) for k, v in calls.items()})
-    row.aim("torch.neg", row.peers["torch.neg"], 1.15)
+    row.aim("torch.neg", row.peers["torch.neg"], 1.05)
 
 
 def test_in_a_graph(race: Callable[..., Row]) -> None:
     x = torch.randn(RANKS, device="cuda")
     clocks = {
-        "fusedops": graph_clock(lambda: fusedops.logsumexp(x, 0)),
+        "fusedops": graph_clock(lambda: fo.logsumexp(x, 0)),
         "PyTorch": graph_clock(lambda: torch.logsumexp(x, 0)),
     }
     row = race("logsumexp 4x10x32 dim 0 fp32 in a graph", clocks)
@@ -40,11 +166,39 @@ def test_in_a_graph(race: Callable[..., Row]) -> None:
 def test_forward_and_backward(race: Callable[..., Row]) -> None:
     x = torch.randn(RANKS, device="cuda", requires_grad=True)
     upstream = torch.randn(RANKS[1:], device="cuda")
-    calls: dict[str, Call] = {
-        "fusedops": lambda: torch.autograd.grad(fusedops.logsumexp(x, 0), x, upstream),
+    calls: dict[str, Callable[[], Any]] = {
+        "fusedops": lambda: torch.autograd.grad(fo.logsumexp(x, 0), x, upstream),
         "PyTorch": lambda: torch.autograd.grad(torch.logsumexp(x, 0), x, upstream),
     }
     torch.testing.assert_close(calls["fusedops"](), calls["PyTorch"]())
     clocks = {name: partial(wall_time, call, 1000) for name, call in calls.items()}
     row = race("logsumexp 4x10x32 dim 0 fp32 both", clocks)
     row.aim("PyTorch", row.peers["PyTorch"], 1 / 1.5)
+
+
+def _logsumexp_in_numpy(x: Any) -> Any:
+    most = x.max(0)
+    return np.log(np.exp(x - most).sum(0)) + most
+
+
+def _softmax_in_numpy(x: Any) -> Any:
+    terms = np.exp(x - x.max(0))
+    return terms / terms.sum(0)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("ours", "formula"),
+    [(fo.logsumexp, _logsumexp_in_numpy), (fo.softmax, _softmax_in_numpy)],
+    ids=["logsumexp", "softmax"],
+)
+def test_numpy(race: Callable[..., Row], ours: Any, formula: Callable[[Any], Any]) -> None:
+    x = np.random.default_rng(0).standard_normal(RANKS, dtype=np.float32)
+    np.testing.assert_allclose(ours(x, 0), formula(x.astype(float)), rtol=1e-6, atol=1e-6)
+
+    def clock(call: Callable[[], Any]) -> Callable[[], float]:
+        return lambda: timeit.timeit(call, number=2000) * 1e6 / 2000
+
+    clocks = {"fusedops": clock(lambda: ours(x, 0)), "NumPy": clock(lambda: formula(x))}
+    row = race(f"{ours.__name__} 4x10x32 dim 0 fp32 in NumPy", clocks)
+    row.aim("NumPy", row.peers["NumPy"], 0.5)

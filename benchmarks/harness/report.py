@@ -16,6 +16,7 @@ PEERS = [
     "CCE",
     "torch.neg",
     "SciPy",
+    "NumPy",
     "sum",
 ]
 
