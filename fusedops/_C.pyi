@@ -64,6 +64,43 @@ def logsumexp_backward(
     gradient: _Array,
     /,
 ) -> None: ...
+def logsumexp_backward_sums(
+    allocator: _Allocator,
+    stream: _Stream,
+    input: _Array,
+    scale: _Array | None,
+    scale_number: float,
+    bias: _Array | None,
+    mask: _Array | None,
+    dims: Sequence[int],
+    stats: _Array,
+    upstream: _Array,
+    to_input: _Array | None,
+    to_scale: _Array | None,
+    to_bias: _Array | None,
+    /,
+) -> None:
+    """Each gradient has the scores' dims, and is summed over those where its size is 1."""
+
+def softmax_backward_sums(
+    allocator: _Allocator,
+    stream: _Stream,
+    result: _Array,
+    log: bool,
+    input: _Array | None,
+    scale: _Array | None,
+    scale_number: float,
+    mask: _Array | None,
+    dims: Sequence[int],
+    stats: _Array,
+    upstream: _Array,
+    to_input: _Array | None,
+    to_scale: _Array | None,
+    to_bias: _Array | None,
+    /,
+) -> None:
+    """The same. `stats` is room for one number a slice, in the arithmetic's dtype."""
+
 def softmax(
     allocator: _Allocator,
     stream: _Stream,

@@ -46,6 +46,8 @@ bool fo_expect_arguments(Py_ssize_t given, Py_ssize_t wanted);
   FO_FASTCALL(fo_py_##name);                 \
   FO_FASTCALL(fo_py_try_##name);
 FO_SLICE_OPERATORS(FO_DECLARE_SLICE_BINDINGS)
+FO_FASTCALL(fo_py_logsumexp_backward_sums);
+FO_FASTCALL(fo_py_softmax_backward_sums);
 
 // Up to this length, backward finds a slice's maximum and sum again for less than storing them.
 enum { FO_LONGEST_RECOMPUTED = 128 };

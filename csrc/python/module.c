@@ -8,6 +8,8 @@
 
 static PyMethodDef methods[] = {
     FO_SLICE_OPERATORS(SLICE_METHODS)  // each with its shortcut
+    METHOD(logsumexp_backward_sums, METH_FASTCALL),
+    METHOD(softmax_backward_sums, METH_FASTCALL),
     METHOD(merge_attention, METH_FASTCALL),
     METHOD(merge_attention_backward, METH_FASTCALL),
     METHOD(tokens_forward, METH_FASTCALL),

@@ -1,6 +1,7 @@
 // The slice operators for Python. Each takes (allocator, stream, ...): see fusedops/_C.pyi.
 #include "ops/slices/slices.h"
 
+#include "ops/slices/sums.h"
 #include "python/reader.h"
 
 static fo_multiplier take_multiplier(reader* r, const char* name) {
@@ -59,3 +60,38 @@ static PyObject* call_operator(const fo_slice_operator* op, PyObject* const* arg
     return call_operator(&fo_##name##_op, args, count); \
   }
 FO_SLICE_OPERATORS(BIND)
+
+// The arguments from the scale on, which are the same for every operator.
+static PyObject* call_sums(reader* r, fo_sums_call* call) {
+  call->scale = take_multiplier(r, "scale");
+  if (call->kind == FO_LOGSUMEXP_TERMS) call->bias = take_optional(r, "bias");
+  call->mask = take_optional(r, "mask");
+  call->reduced = take_dims(r);
+  call->stats = take_tensor(r, "stats");
+  call->upstream = take_tensor(r, "upstream");
+  call->to_input = take_optional(r, "input's gradient");
+  call->to_scale = take_optional(r, "scale's gradient");
+  call->to_bias = take_optional(r, "bias's gradient");
+  fo_py_host h;
+  if (!open_host(r, &h)) return NULL;
+  return finish(&h, fo_sum_gradients(call, &h.host, &h.error));
+}
+
+FO_FASTCALL(fo_py_logsumexp_backward_sums) {
+  (void)module;
+  reader r;
+  start_reading(&r, args, count, 13);
+  fo_sums_call call = {.kind = FO_LOGSUMEXP_TERMS};
+  call.source = call.input = take_tensor(&r, "input");
+  return call_sums(&r, &call);
+}
+
+FO_FASTCALL(fo_py_softmax_backward_sums) {
+  (void)module;
+  reader r;
+  start_reading(&r, args, count, 14);
+  fo_sums_call call = {.source = take_tensor(&r, "result")};
+  call.kind = take_flag(&r) ? FO_LOG_SOFTMAX_TERMS : FO_SOFTMAX_TERMS;
+  call.input = take_optional(&r, "input");
+  return call_sums(&r, &call);
+}

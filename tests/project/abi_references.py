@@ -45,6 +45,7 @@ def zeros(*shape, code=FLOAT, bits=32):
 x, like_x, row, other_row = zeros(2, 3), zeros(2, 3), zeros(2), zeros(2)
 target, halves = zeros(2, code=INT), zeros(2, bits=16)
 host, scores, parts = (None, None), (x, None, 1.0, None, None, [1]), (-1, math.e, (x,), (row,))
+sums = (like_x, None, zeros(1, 3))
 tokens = Record(indices=target, scale=None, scale_number=1.0, form=_C.EACH_LOSS, ignore_index=-100)
 tokens.softcap = tokens.smoothing = tokens.z_loss = 0.0
 tokens.token_weight, tokens.mask, tokens.details, tokens.has_ignored = None, None, 0, False
@@ -91,6 +92,8 @@ CASES = [  # an entry, its arguments and its result
     ("softmax_backward", (*host, x, None, [1], x, None, 1.0, like_x), None),
     ("log_softmax", (*host, *scores, like_x), None),
     ("log_softmax_backward", (*host, x, None, [1], x, None, 1.0, like_x), None),
+    ("logsumexp_backward_sums", (*host, *scores, zeros(2, 2), row, *sums), None),
+    ("softmax_backward_sums", (*host, x, False, None, None, 1.0, None, [1], row, x, *sums), None),
     ("merge_attention", (*host, *parts, like_x, other_row), None),
     ("merge_attention_backward", (*host, *parts, x, row, (like_x,), (other_row,)), None),
     ("tokens_forward", (*host, x, 1, *loss, results(row)), None),

@@ -18,7 +18,7 @@ from fusedops import _C, _plans
 ROOT = Path(__file__).resolve().parents[2]
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 OPERATORS = [name for name in vars(_C) if hasattr(_C, f"try_{name}")]
-OPERATORS += ["merge_attention_backward"]
+OPERATORS += ["merge_attention_backward", "logsumexp_backward_sums", "softmax_backward_sums"]
 OPERATORS += [name for name in vars(_C) if name.startswith(("tokens_", "linear"))]
 MERGE = 1
 
@@ -74,10 +74,9 @@ class Server:
             runner(lambda job, *_, kind=kind: self._run(kind, job))
             for kind in range(len(self._job_bytes))
         ]
-        # The last two entries, for products and the fused head, stay null.
-        self._table = (ctypes.c_void_p * (len(self._callbacks) + 2))(
-            *[ctypes.cast(each, ctypes.c_void_p) for each in self._callbacks]
-        )
+        *entries, sums = [ctypes.cast(each, ctypes.c_void_p) for each in self._callbacks]
+        entries += [None, None, sums]  # it has no products and no fused head
+        self._table = (ctypes.c_void_p * len(entries))(*entries)
 
     def _run(self, kind, job):
         regions = [(job, self._job_bytes[kind]), *self._storages]

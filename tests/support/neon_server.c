@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "core/backend.h"
+#include "core/sums/job.h"
 
-enum { SLICES, MERGE, TOKENS, COPY, COLUMN_SUMS, GAIN, MOST_REGIONS = 4096, PAGE = 4096 };
+enum { SLICES, MERGE, TOKENS, COPY, COLUMN_SUMS, GAIN, SUMS, MOST_REGIONS = 4096, PAGE = 4096 };
 
 static void take(void* into, size_t bytes) {
   if (fread(into, 1, bytes, stdin) != bytes) exit(0);
@@ -23,9 +23,9 @@ static void map_pages(uintptr_t start, size_t bytes) {
 }
 
 int main(void) {
-  printf("%s %zu %zu %zu %zu %zu %zu %zu\n", fo_cpu_instruction_set(0), sizeof(fo_slice_job),
+  printf("%s %zu %zu %zu %zu %zu %zu %zu %zu\n", fo_cpu_instruction_set(0), sizeof(fo_slice_job),
          sizeof(fo_merge_job), sizeof(fo_token_job), sizeof(fo_copy_job), sizeof(fo_column_sum_job),
-         sizeof(fo_gain_job), offsetof(fo_merge_job, words));
+         sizeof(fo_gain_job), sizeof(fo_sum_job), offsetof(fo_merge_job, words));
   for (;;) {
     static uint64_t regions[MOST_REGIONS][2];
     uint64_t request[3];  // the kind of job, its address, and the number of regions
@@ -45,6 +45,7 @@ int main(void) {
     if (request[0] == COPY) fo_cpu_backend.run_copy(job, NULL, &error);
     if (request[0] == COLUMN_SUMS) fo_cpu_backend.run_column_sums(job, NULL, &error);
     if (request[0] == GAIN) fo_cpu_backend.run_gain(job, NULL, &error);
+    if (request[0] == SUMS) fo_cpu_backend.run_sums(job, NULL, NULL, &error);
     for (uint64_t i = 0; i < request[2]; ++i)
       fwrite((void*)regions[i][0], 1, regions[i][1], stdout);
   }

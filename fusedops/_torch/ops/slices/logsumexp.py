@@ -14,6 +14,7 @@ from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Gradients, Needs, Operator
 from fusedops._torch.base.tensors import needs_gradient
 
+from .gradients import SUMS_SCHEMA, Sums, Wanted, operand_gradients, remember_operands
 from .scores import (
     FACTOR_SCHEMA,
     SCHEMA,
@@ -24,8 +25,6 @@ from .scores import (
     arithmetic_dtype,
     composed_product,
     composed_scores,
-    operand_gradients,
-    remember_operands,
 )
 
 # Up to this length, backward finds a slice's maximum and sum again for less than storing them.
@@ -53,6 +52,14 @@ class Backward(NamedTuple):
     factor: Factor
 
 
+class Summing(NamedTuple):
+    scores: Scores
+    dims: list[int]
+    stats: Any
+    upstream: Tensor
+    wanted: Wanted
+
+
 def _is_short(request: Request) -> bool:
     dims = request.dims
     if len(dims) != 1:
@@ -66,8 +73,14 @@ def _is_short(request: Request) -> bool:
     return bool(short)
 
 
+def _sums_a_gradient(request: Request) -> bool:
+    return any(each.requires_grad and each.shape != request.shape for each in request.floats)
+
+
 def logsumexp(request: Request) -> Any:
-    keep_stats = needs_gradient(request.floats) and not _is_short(request)
+    keep_stats = needs_gradient(request.floats) and (
+        not _is_short(request) or _sums_a_gradient(request)
+    )
     call = Forward(request.scores, request.dims, request.keepdim, request.dtype, keep_stats)
     return (forward(call) if request.has_kernel() else _composed(call)).lse
 
@@ -114,7 +127,15 @@ def _backward(ctx: Any, needs: Needs, upstream: Results) -> Gradients:
     def times(factor: Factor) -> Any:
         return gradient(Backward(scores, ctx.dims, stats, upstream.lse, factor))
 
-    return operand_gradients(ctx, needs, input, scale, upstream.lse, times)
+    def summed(wanted: Wanted) -> Any:
+        return sums(Summing(scores, ctx.dims, stats, upstream.lse, wanted))
+
+    return operand_gradients(ctx, needs, input, scale, times, summed)
+
+
+def _found_stats(call: Backward | Summing) -> Any:
+    """For a graph that was traced with no gradient in mind."""
+    return forward.run(Forward(call.scores, call.dims, False, call.upstream.dtype, True)).stats
 
 
 def _allocate_gradient(call: Backward) -> Any:
@@ -126,17 +147,21 @@ def _allocate_gradient(call: Backward) -> Any:
 
 def _launch_gradient(call: Backward, result: Tensor) -> None:
     scores, dims, stats, upstream, factor = call
-    if stats is None and len(dims) > 1:  # a graph that was traced with no gradient in mind
-        stats = forward.run(Forward(scores, dims, False, upstream.dtype, True)).stats
+    if stats is None and len(dims) > 1:
+        stats = _found_stats(call)
     _C.logsumexp_backward(
         workspace, None, *scores, dims, stats, upstream, factor.tensor, factor.number, result
     )
 
 
+def _scores_gradient(call: Backward | Summing) -> Tensor:
+    each = Exponentials(composed_scores(call.scores, call.upstream.dtype), call.dims)
+    weight = torch.where(each.is_empty, 0, call.upstream.reshape(each.total.shape)) / each.total
+    return each.terms * weight
+
+
 def _composed_gradient(call: Backward) -> Tensor:
-    sums = Exponentials(composed_scores(call.scores, call.upstream.dtype), call.dims)
-    weight = torch.where(sums.is_empty, 0, call.upstream.reshape(sums.total.shape)) / sums.total
-    return composed_product(sums.terms * weight, call.factor, call.scores.mask)
+    return composed_product(_scores_gradient(call), call.factor, call.scores.mask)
 
 
 def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
@@ -145,6 +170,30 @@ def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
     stats = None if stats is None else stats.transpose(0, 1)
     factor = factor._replace(tensor=tensor)
     return gradient(Backward(scores, after_batch(dims), stats, upstream, factor)), 0
+
+
+def _allocate_sums(call: Summing) -> Sums:
+    return call.wanted.allocate(call.scores.input, shape_of(call.scores))
+
+
+def _launch_sums(call: Summing, results: Sums) -> None:
+    scores, dims, stats, upstream, _ = call
+    if 0 in shape_of(scores):
+        return results.clear()
+    stats = _found_stats(call) if stats is None else stats
+    _C.logsumexp_backward_sums(workspace, None, *scores, dims, stats, upstream, *results)
+
+
+def _composed_sums(call: Summing) -> Sums:
+    return call.wanted.composed(_scores_gradient(call), call.scores)
+
+
+def _batched_sums(size: int, batch_dims: Summing, call: Summing) -> Any:
+    scores, dims, stats, upstream, _ = batch_first(size, batch_dims, call)
+    scores, _ = aligned_scores(scores)
+    stats = None if stats is None else stats.transpose(0, 1)
+    results = sums(Summing(scores, after_batch(dims), stats, upstream, call.wanted.batched()))
+    return results, results.batch_dims()
 
 
 forward = Operator(
@@ -165,4 +214,13 @@ gradient = Operator(
     launch=_launch_gradient,
     composed=_composed_gradient,
     batched=_batched_gradient,
+)
+sums = Operator(
+    f"logsumexp_backward_sums({SCHEMA}, Tensor? stats, {SUMS_SCHEMA}",
+    takes=Summing,
+    returns=Sums,
+    allocate=_allocate_sums,
+    launch=_launch_sums,
+    composed=_composed_sums,
+    batched=_batched_sums,
 )

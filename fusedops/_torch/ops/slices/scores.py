@@ -1,19 +1,17 @@
-"""What the slice operators share about input * scale + bias: its value and its gradients."""
+"""What the slice operators share about input * scale + bias."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops._spec.arguments import Shape
-from fusedops._spec.slices import Scores, shape_of
+from fusedops._spec.slices import Scores
 from fusedops._torch.base import tensors
 from fusedops._torch.base.batching import aligned
 from fusedops._torch.base.composed import working_dtype
 from fusedops._torch.base.hooks import KERNEL_DTYPES
-from fusedops._torch.base.operator import Gradients, Needs
 
 SCHEMA = "Tensor input, Tensor? scale, float scale_number, Tensor? bias, Tensor? mask, int[] dims"
 FACTOR_SCHEMA = "Tensor upstream, Tensor? factor, float factor_number, ScalarType dtype"
@@ -86,52 +84,3 @@ def aligned_scores(scores: Scores, factor: Tensor | None = None) -> tuple[Scores
     input, scale, number, bias, mask = scores
     input, scale, bias, mask, factor = aligned(input, scale, bias, mask, factor)
     return Scores(input, scale, number, bias, mask), factor
-
-
-def remember_operands(ctx: Any, scores: Scores, dims: list[int]) -> None:
-    input, scale, ctx.scale_number, bias, _ = scores
-    ctx.dims, ctx.shape = dims, shape_of(scores)
-    ctx.operands = {
-        "input": (input.shape, input.dtype),
-        "scale": None if scale is None else (scale.shape, scale.dtype),
-        "bias": None if bias is None else (bias.shape, bias.dtype),
-    }
-
-
-def operand_gradients(
-    ctx: Any,
-    needs: Needs,
-    input: Tensor | None,
-    scale: Tensor | None,
-    upstream: Tensor,
-    gradient_times: Callable[[Factor], Tensor],
-) -> Gradients:
-    """`gradient_times` gives the scores' gradient times a factor, in the broadcast shape.
-
-    A broadcast operand's is summed from it in full precision, and freed before the next.
-    """
-    has_fp64 = any(each is not None and each[1] == torch.float64 for each in ctx.operands.values())
-    working = torch.float64 if has_fp64 else working_dtype(torch.float32, upstream)
-
-    def gradient_of(operand: str, factor: Tensor | None, number: float) -> Tensor:
-        shape, dtype = ctx.operands[operand]
-        if shape == ctx.shape:
-            return gradient_times(Factor(factor, number, dtype))
-        return gradient_times(Factor(factor, number, working)).sum_to_size(shape).to(dtype)
-
-    to_scale = gradient_of("scale", input, 1.0) if needs["scale"] else None
-    to_input = gradient_of("input", scale, ctx.scale_number) if needs["input"] else None
-    to_bias = None
-    if needs["bias"]:
-        shape, dtype = ctx.operands["bias"]
-        unscaled = scale is None and ctx.scale_number == 1
-        if (
-            to_input is not None
-            and unscaled
-            and to_input.shape == ctx.shape
-            and to_input.dtype == (dtype if shape == ctx.shape else working)
-        ):
-            to_bias = to_input.sum_to_size(shape).to(dtype)
-        else:
-            to_bias = gradient_of("bias", None, 1.0)
-    return {"input": to_input, "scale": to_scale, "bias": to_bias}

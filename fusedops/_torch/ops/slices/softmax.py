@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from fusedops import _C
+from fusedops._spec.arguments import reduced_shape
 from fusedops._spec.slices import Scores, shape_of
 from fusedops._torch.base.batching import aligned, batch_first
 from fusedops._torch.base.composed import Exponentials, sum_over, working_dtype
 from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Gradients, Needs, Operator
 
+from .gradients import SUMS_SCHEMA, Sums, Wanted, operand_gradients, remember_operands
 from .scores import (
     FACTOR_SCHEMA,
     SCHEMA,
@@ -23,8 +25,6 @@ from .scores import (
     composed_product,
     composed_scores,
     masked,
-    operand_gradients,
-    remember_operands,
 )
 
 
@@ -42,6 +42,18 @@ class Backward(NamedTuple):
     log: bool
     upstream: Tensor
     factor: Factor
+
+
+class Summing(NamedTuple):
+    result: Tensor
+    log: bool
+    input: Any  # only for the scale's gradient
+    scale: Any
+    scale_number: float
+    mask: Any
+    dims: list[int]
+    upstream: Tensor
+    wanted: Wanted
 
 
 def softmax(request: Request, log: bool = False) -> Any:
@@ -107,7 +119,11 @@ def _backward(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients:
     def times(factor: Factor) -> Any:
         return gradient(Backward(result, mask, ctx.dims, ctx.log, upstream, factor))
 
-    return operand_gradients(ctx, needs, input, scale, upstream, times)
+    def summed(wanted: Wanted) -> Any:
+        operands = input, scale, ctx.scale_number, mask
+        return sums(Summing(result, ctx.log, *operands, ctx.dims, upstream, wanted))
+
+    return operand_gradients(ctx, needs, input, scale, times, summed)
 
 
 def _allocate_gradient(call: Backward) -> Tensor:
@@ -120,13 +136,15 @@ def _launch_gradient(call: Backward, out: Tensor) -> None:
     binding(workspace, None, result, mask, dims, upstream, factor.tensor, factor.number, out)
 
 
-def _composed_gradient(call: Backward) -> Tensor:
-    working = working_dtype(call.factor.dtype, call.result)
+def _scores_gradient(call: Backward | Summing, working: torch.dtype) -> Tensor:
     result, upstream = call.result.to(working), masked(call.upstream.to(working), call.mask, 0)
     if call.log:
-        values = upstream - result.exp() * sum_over(upstream, call.dims)
-    else:
-        values = result * (upstream - sum_over(upstream * result, call.dims))
+        return upstream - result.exp() * sum_over(upstream, call.dims)
+    return result * (upstream - sum_over(upstream * result, call.dims))
+
+
+def _composed_gradient(call: Backward) -> Tensor:
+    values = _scores_gradient(call, working_dtype(call.factor.dtype, call.result))
     return composed_product(values, call.factor, call.mask)
 
 
@@ -135,6 +153,37 @@ def _batched_gradient(size: int, batch_dims: Backward, call: Backward) -> Any:
     result, mask, upstream, tensor = aligned(result, mask, upstream, factor.tensor)
     factor = factor._replace(tensor=tensor)
     return gradient(Backward(result, mask, after_batch(dims), log, upstream, factor)), 0
+
+
+def _allocate_sums(call: Summing) -> Sums:
+    return call.wanted.allocate(call.result, call.result.shape)
+
+
+def _dtype_of_sums(call: Summing) -> torch.dtype:
+    return working_dtype(call.wanted.widest(), call.result, call.input, call.scale, call.upstream)
+
+
+def _launch_sums(call: Summing, results: Sums) -> None:
+    result, log, input, scale, number, mask, dims, upstream, _ = call
+    if upstream.numel() == 0:
+        return results.clear()
+    shape = reduced_shape(upstream.shape, dims, True)
+    norms = upstream.new_empty(shape, dtype=_dtype_of_sums(call))
+    operands = result, log, input, scale, number, mask
+    _C.softmax_backward_sums(workspace, None, *operands, dims, norms, upstream, *results)
+
+
+def _composed_sums(call: Summing) -> Sums:
+    scores = Scores(call.input, call.scale, call.scale_number, None, call.mask)
+    return call.wanted.composed(_scores_gradient(call, _dtype_of_sums(call)), scores)
+
+
+def _batched_sums(size: int, batch_dims: Summing, call: Summing) -> Any:
+    result, log, input, scale, number, mask, dims, upstream, _ = batch_first(size, batch_dims, call)
+    result, input, scale, mask, upstream = aligned(result, input, scale, mask, upstream)
+    dims, wanted = after_batch(dims), call.wanted.batched()
+    results = sums(Summing(result, log, input, scale, number, mask, dims, upstream, wanted))
+    return results, results.batch_dims()
 
 
 forward = Operator(
@@ -155,4 +204,14 @@ gradient = Operator(
     launch=_launch_gradient,
     composed=_composed_gradient,
     batched=_batched_gradient,
+)
+sums = Operator(
+    "softmax_backward_sums(Tensor result, bool log, Tensor? input, Tensor? scale,"
+    f" float scale_number, Tensor? mask, int[] dims, {SUMS_SCHEMA}",
+    takes=Summing,
+    returns=Sums,
+    allocate=_allocate_sums,
+    launch=_launch_sums,
+    composed=_composed_sums,
+    batched=_batched_sums,
 )
