@@ -223,6 +223,25 @@ def test_an_ignored_token_may_hold_anything(device, reduction, skip_ignored):
     )
 
 
+@pytest.mark.parametrize("classes", [32, 70])  # on a GPU, the second's last few are padded
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "none", "softcap": 3.0, "label_smoothing": 0.1}], ids=str
+)
+def test_so_it_may_with_a_frozen_weight(device, classes, options):
+    input, weight, bias = head((4,), 8, classes, device=device)
+    target = torch.tensor([3, -100, -100, 0], device=device)
+
+    def results():
+        loss = fusedops.linear_cross_entropy(
+            input, weight.detach(), target, linear_bias=bias, **options
+        )
+        return loss, *torch.autograd.grad(loss.sum(), (input, bias))
+
+    clean = results()
+    input.detach()[1], input.detach()[2] = math.nan, -math.inf
+    assert all(map(torch.equal, clean, results())) and clean[1][0].all()
+
+
 @pytest.mark.parametrize("skip_ignored", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_all_tokens_ignored(device, dtype, skip_ignored):

@@ -113,10 +113,18 @@ static inline bool fo_finishes_chunks(const fo_loop* loop) {
   return loop->forms && (call->ranks > 0 || is_crowded);
 }
 
-// An ignored token's zero gradient, times a NaN in its hidden state, would spoil a product.
+static inline int64_t fo_main_classes(const fo_loop* loop) {
+  const int itemsize = fo_itemsize(loop->call->dtype);
+  return loop->backend->run_product ? fo_aligned_classes(loop->classes, itemsize) : loop->classes;
+}
+
+// A NaN in an ignored token's hidden state would spoil a product: with its zero gradient for the
+// weight's, or by way of the padding in its logits for the input's.
 static inline bool fo_zeroes_ignored(const fo_loop* loop) {
-  return loop->differentiates && fo_ignores(&loop->call->tokens.options) && loop->picks > 0 &&
-         !loop->call->rows;
+  const fo_linear_call* call = loop->call;
+  const bool is_padded = fo_main_classes(loop) < loop->classes;
+  return (call->of_weight || (call->of_input && is_padded)) && fo_ignores(&call->tokens.options) &&
+         loop->picks > 0 && !call->rows;
 }
 
 // checks.c. The first sets the loop's sizes.

@@ -78,7 +78,7 @@ static void lay_out_head(fo_arena* a, fo_loop* loop) {
   const int64_t classes = loop->classes;
   const bool on_gpu = loop->backend->run_product != NULL;
   const bool takes_any = call->takes_any_weight && !on_gpu;
-  const int64_t aligned = on_gpu ? fo_aligned_classes(classes, itemsize) : classes;
+  const int64_t aligned = fo_main_classes(loop);
 
   const fo_matrix weight = loop->weight = fo_matrix_of(call->weight);
   if (!takes_any && (weight.dtype != call->dtype || !fo_is_dense(weight))) {
