@@ -280,6 +280,10 @@ def try_linear_cross_entropy(
 try_token_logprobs = try_cross_entropy
 try_linear_token_logprobs = try_linear_cross_entropy
 
+# The forward of a shortcut's autograd.Function. It saves the tensors, sets `ctx.options`, and gives
+# the results that the shortcut has made.
+def fill_node(ctx: Any, /, *operands: object) -> Any: ...
+
 # These take what a shortcut left with its node, and an upstream gradient for each of its results.
 # They give what the node's backward returns.
 def try_tokens_backward(options: Any, saved: tuple[Any, ...], /, *upstream: object) -> Any: ...

@@ -82,6 +82,7 @@ PyObject* fo_py_memory_bytes(PyObject* module, PyObject* number);
 PyObject* fo_py_bind_torch(PyObject* module, PyObject* args, PyObject* keywords);
 FO_FASTCALL(fo_py_bind_numpy);
 FO_FASTCALL(fo_py_is_direct);
+FO_FASTCALL(fo_py_fill_node);
 FO_FASTCALL(fo_py_try_merge_attention);
 FO_FASTCALL(fo_py_try_merge_attention_backward);
 FO_FASTCALL(fo_py_try_cross_entropy);

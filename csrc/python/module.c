@@ -31,6 +31,7 @@ static PyMethodDef methods[] = {
     METHOD(try_linear_cross_entropy, METH_FASTCALL),
     METHOD(try_linear_token_logprobs, METH_FASTCALL),
     METHOD(try_linear_tokens_backward, METH_FASTCALL),
+    METHOD(fill_node, METH_FASTCALL),
     METHOD(is_direct, METH_FASTCALL),
     METHOD(bind_torch, METH_VARARGS | METH_KEYWORDS),
     METHOD(bind_numpy, METH_FASTCALL),

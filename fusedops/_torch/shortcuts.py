@@ -38,22 +38,13 @@ def _function(name: str, forward: Any, backward: Any) -> Any:
     return private.bare_apply(function)  # the shortcuts have ruled out torch.func
 
 
-def _node(name: str, shortcut: Any, general: General, needs_zeros: bool = False) -> Any:
-    """With `needs_zeros`, a result that has no upstream gradient gets those."""
-
-    def forward(ctx: Any, made: Any, *_: Any) -> Any:
-        results, saved, ctx.options = made
-        ctx.save_for_backward(*saved)
-        if not needs_zeros:
-            ctx.set_materialize_grads(False)
-        return results
-
+def _node(name: str, shortcut: Any, general: General) -> Any:
     def backward(ctx: Any, *upstream: Any) -> Any:
         options, saved = ctx.options, ctx.saved_tensors
         found = None if is_dynamo_compiling() else shortcut(options, saved, *upstream)
-        return found or (None, *general(options, saved, *upstream))
+        return found or tuple(general(options, saved, *upstream))
 
-    return _function(name, forward, backward)
+    return _function(name, _C.fill_node, backward)
 
 
 def _of_slices(gradient: Callable[..., Any]) -> General:
@@ -115,10 +106,9 @@ def _of_logits(options: Any, saved: Any, *upstream: Any) -> list[Any]:
     return [on_logits.gradient(on_logits.Backward(logits, dim, tokens, pulled, True, False)).logits]
 
 
-def _record_head(ctx: Any, made: Any, input: Tensor, weight: Tensor, bias: Any) -> Any:
-    results, saved, (ctx.options, formed) = made
-    ctx.save_for_backward(*saved)
-    ctx.set_materialize_grads(False)
+def _record_head(ctx: Any, input: Tensor, weight: Tensor, bias: Any) -> Any:
+    results = _C.fill_node(ctx)
+    ctx.options, formed = ctx.options
     of_tokens, ctx.product_dtype, _, unrounded, _ = ctx.options
     ctx.tokens, ctx.is_spoilt = _tokens(of_tokens, unrounded), False
     ctx.dtypes = input.dtype, weight.dtype, None if bias is None else bias.dtype
@@ -129,11 +119,11 @@ def _record_head(ctx: Any, made: Any, input: Tensor, weight: Tensor, bias: Any) 
 def _head_backward(ctx: Any, *upstream: Any) -> Any:
     given = Upstream(None, None, *upstream)
     if not has_gradient(given):
-        return None, None, None, None
-    _, *is_wanted = ctx.needs_input_grad
+        return None, None, None
+    is_wanted = ctx.needs_input_grad
     handed = linear.hand_over(ctx, is_wanted, given)
     if handed is not None:
-        return None, *handed[:3]
+        return tuple(handed[:3])
     saved = ctx.saved_tensors
     if not is_dynamo_compiling():
         # What forward kept of its first chunk serves once.
@@ -147,22 +137,19 @@ def _head_backward(ctx: Any, *upstream: Any) -> Any:
     _, product_dtype, limit, _, _ = ctx.options
     head = Head(input, weight, bias, None, product_dtype, limit)
     found = linear.gradient(linear.Backward(head, tokens, pulled, linear.Wanted(*is_wanted), False))
-    return None, found.input, found.weight, found.bias
+    return found.input, found.weight, found.bias
 
 
 HOOKS = {
     "apply_logsumexp": _node("FusedLogsumexp", _C.try_logsumexp_backward, _of_slices(_from_scores)),
     "apply_softmax": _node(
-        "FusedSoftmax", _C.try_softmax_backward, _of_slices(_from_result(False)), needs_zeros=True
+        "FusedSoftmax", _C.try_softmax_backward, _of_slices(_from_result(False))
     ),
     "apply_log_softmax": _node(
-        "FusedLogSoftmax",
-        _C.try_log_softmax_backward,
-        _of_slices(_from_result(True)),
-        needs_zeros=True,
+        "FusedLogSoftmax", _C.try_log_softmax_backward, _of_slices(_from_result(True))
     ),
     "apply_merge_attention": _node(
-        "FusedMergeAttention", _C.try_merge_attention_backward, _of_parts, needs_zeros=True
+        "FusedMergeAttention", _C.try_merge_attention_backward, _of_parts
     ),
     "apply_tokens": _node("FusedTokens", _C.try_tokens_backward, _of_logits),
     "apply_linear_tokens": _function("FusedLinearTokens", _record_head, _head_backward),

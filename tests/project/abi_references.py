@@ -70,7 +70,7 @@ hooks = {"tensor_type": bytes, "parameter_type": bytes, "interceptors": ()}
 hooks |= {"forward_ad_globals": {"level": -1}, "forward_level_name": "level"}
 UNUSED_HOOKS = """is_grad_enabled is_cuda_autocasting is_cpu_autocasting autocast_dtype has_storage
 has_saved_tensor_hooks is_neg current_device allows_tf32 empty_cpu empty_cuda empty_like multiply
-dtypes apply_tokens apply_linear_tokens apply_merge_attention"""
+dtypes save materialize apply_tokens apply_linear_tokens apply_merge_attention"""
 hooks |= dict.fromkeys(UNUSED_HOOKS.split(), len)
 _C.bind_torch = functools.partial(_C.bind_torch, **hooks)
 
@@ -114,9 +114,9 @@ CASES = [  # an entry, its arguments and its result
     ("try_logsumexp", of_slices, other_row),
     ("try_logsumexp_backward", (*for_slices, None), None),
     ("try_softmax", of_slices, like_x),
-    ("try_softmax_backward", (*for_softmax, x), (None, like_x, None, None)),
+    ("try_softmax_backward", (*for_softmax, x), (like_x,)),
     ("try_log_softmax", (x, None, None, x, 1, False, None), None),
-    ("try_log_softmax_backward", (*for_softmax, x), (None, like_x, None, None)),
+    ("try_log_softmax_backward", (*for_softmax, x), (like_x,)),
     ("try_merge_attention", (x, [x], 0, 2.0), None),
     ("try_merge_attention", ([x] * 20, [row] * 20, 0, 2.0), (like_x, other_row)),
     ("try_merge_attention_backward", ((-1, 2.0, True, True), (x, row), x, None), None),
@@ -133,6 +133,7 @@ CASES = [  # an entry, its arguments and its result
     ("instruction_sets", (), _C.instruction_sets()),
     ("last_plan", (), _C.last_plan()),
 ]
+NEED_PYTORCH = {"fill_node"}  # tests/shortcuts counts its references
 WATCHED = {"None": None, "True": True, "False": False, "an array": x, "a field": target}
 WATCHED["a result"] = like_x
 
@@ -147,7 +148,7 @@ def gains(entry, arguments):
 
 def main():
     entries = {name for name, value in vars(_C).items() if type(value) is type(len)}
-    untested = entries - {name for name, _, _ in CASES}
+    untested = entries - {name for name, _, _ in CASES} - NEED_PYTORCH
     assert not untested, f"add a case for {untested}"
     gc.disable()
     memory.append([None, True, False] * CALLS * len(CASES) * 2)  # so that a loss is not fatal

@@ -112,6 +112,7 @@ def test_a_trace_is_noticed_without_its_question():
     "path",
     [
         "_C._cuda_getDevice",
+        "_C._FunctionBase",
         "_C._dynamo.guards._empty_strided_cpu",
         "_C._dynamo.guards._empty_strided_cuda",
         "_C._functorch.is_legacy_batchedtensor",
@@ -190,6 +191,14 @@ def test_without_a_bare_apply(monkeypatch):
 
     monkeypatch.setattr(torch.autograd, "Function", Function)
     assert private.bare_apply(Function) is print
+
+
+def test_without_a_class_of_nodes():
+    class Function:
+        backward = apply = None
+
+    private.unwrap_backward(Function)
+    assert [name for name in vars(Function) if not name.startswith("__")] == ["backward", "apply"]
 
 
 def test_without_destroy_the_switch_still_turns_off(monkeypatch):

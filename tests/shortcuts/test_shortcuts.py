@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 import fusedops.library
+from fusedops import _C
 from fusedops._torch.base.operator import Operator
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -218,3 +219,24 @@ def test_no_reference_is_gained_or_lost(name):
     calls()
     (counts, blocks), (later_counts, later_blocks) = calls(), calls()
     assert later_counts == counts and later_blocks - blocks < 25
+
+
+def test_a_node_is_filled_only_by_a_shortcut():
+    with pytest.raises(RuntimeError, match="no results are waiting"):
+        _C.fill_node(object())
+
+
+def test_a_call_from_within_the_recording_of_another():
+    def pack(tensor):
+        with (
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
+        ):
+            inner.append(fusedops.logsumexp(x, 0))
+        return tensor.detach()
+
+    x, inner = torch.randn(3, 5, dtype=torch.float64, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        outer = fusedops.softmax(x, 1)
+    expected = gradients([x.softmax(1), x.logsumexp(0)], [x])
+    torch.testing.assert_close(gradients([outer, *inner], [x]), expected, rtol=1e-12, atol=0)

@@ -18,7 +18,7 @@ typedef struct {
   X(tensor_type) X(parameter_type) X(interceptors) X(forward_ad_globals) X(forward_level_name) \
   X(is_grad_enabled) X(is_cuda_autocasting) X(is_cpu_autocasting) X(autocast_dtype)            \
   X(has_saved_tensor_hooks) X(has_storage) X(is_neg) X(current_device) X(allows_tf32)          \
-  X(empty_cpu) X(empty_cuda) X(empty_like) X(multiply) X(dtypes)                               \
+  X(empty_cpu) X(empty_cuda) X(empty_like) X(multiply) X(dtypes) X(save) X(materialize)                               \
   X(apply_tokens) X(apply_linear_tokens) X(apply_merge_attention)
 // clang-format on
 
@@ -29,7 +29,7 @@ enum { FO_COUNTED_NONE, FO_SLICE_OPERATORS(FO_COUNT_OPERATOR) FO_SLICE_IDS };
 typedef struct {
   FO_TORCH_HOOKS(FO_HOOK_MEMBER)
   PyObject* apply_slices[FO_SLICE_IDS];  // null for an operator that has no autograd.Function
-  PyObject *is_meta, *requires_grad;     // the names of those attributes
+  PyObject *is_meta, *requires_grad, *options;  // the names of those attributes
 } fo_torch_hooks;
 
 extern fo_torch_hooks fo_hooks;

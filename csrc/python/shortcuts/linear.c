@@ -101,10 +101,11 @@ static PyObject* record(const head* h) {
       "(NOLOi)N", fo_token_options_of(&call->tokens), PyTuple_GetItem(fo_torch.dtypes, call->dtype),
       (long long)call->limit, call->unrounded ? Py_True : Py_False, h->wanted,
       FO_OBJECTS(s, call->of_input, call->of_weight, call->of_bias, NULL, call->unit));
-  return fo_record(fo_hooks.apply_linear_tokens, fo_token_results(s, &call->tokens),
-                   FO_OBJECTS(s, FO_SAVED_TOKENS(&call->tokens), call->input, call->weight,
-                              call->bias, call->kept),
-                   options, FO_OBJECTS(s, NULL, call->input, call->weight, call->bias));
+  const fo_node node = {fo_objects_of(s, h->operands, OPERANDS), fo_token_results(s, &call->tokens),
+                        FO_OBJECTS(s, FO_SAVED_TOKENS(&call->tokens), call->input, call->weight,
+                                   call->bias, call->kept),
+                        options, false};
+  return fo_record(fo_hooks.apply_linear_tokens, node);
 }
 
 static PyObject* forward(head* h, PyObject* const* args, bool is_loss) {
@@ -158,7 +159,7 @@ static PyObject* backward(head* h, PyObject* const* options, PyObject* kept) {
   h->wanted = (int)fo_integer(s, options[WANTED]);
   complete(h);
   add_gradients(h);
-  return run(h) ? FO_OBJECTS(s, NULL, call->of_input, call->of_weight, call->of_bias) : NULL;
+  return run(h) ? FO_OBJECTS(s, call->of_input, call->of_weight, call->of_bias) : NULL;
 }
 
 // (options, saved, *upstream)

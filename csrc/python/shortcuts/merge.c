@@ -1,6 +1,6 @@
 // merge_attention's shortcuts, for parts with one dtype of outputs and one of LSEs.
 #include "ops/merge/merge_attention.h"
-#include "python/shortcuts/shortcut.h"
+#include "python/shortcuts/node.h"
 
 enum { OUTPUTS, LSES, DIM, BASE, ARGUMENTS };
 enum { STACKED_DIM, BASE_NUMBER, OF_OUTPUTS, OF_LSES, OPTIONS };
@@ -48,17 +48,6 @@ static bool is_any_tracked(const fo_shortcut* s, const fo_tensor* views, int cou
   return false;
 }
 
-// A spare place, then one for each part: its view among `states`, or None.
-static PyObject* for_each_part(const fo_shortcut* s, const fo_attention_states* states) {
-  const Py_ssize_t half = states->count;
-  PyObject* tuple = PyTuple_New(1 + 2 * half);
-  for (Py_ssize_t i = -1; tuple && i < 2 * half; ++i) {
-    const fo_tensor* views = i < 0 ? NULL : i < half ? states->values : states->lses;
-    PyTuple_SetItem(tuple, i + 1, fo_object_of(s, views ? &views[i % half] : NULL));
-  }
-  return tuple;
-}
-
 static PyObject* forward(fo_shortcut* s, PyObject* const* args, PyObject* all) {
   const bool is_stacked = !is_list(args[OUTPUTS]);
   const int64_t dim = fo_integer(s, args[DIM]);
@@ -82,8 +71,8 @@ static PyObject* forward(fo_shortcut* s, PyObject* const* args, PyObject* all) {
   if (!of_outputs && !of_lses) return results;
   PyObject* options = Py_BuildValue("idOO", parts.dim, base, of_outputs ? Py_True : Py_False,
                                     of_lses ? Py_True : Py_False);
-  return fo_record(fo_hooks.apply_merge_attention, results, Py_NewRef(all), options,
-                   for_each_part(s, &parts));
+  const fo_node node = {Py_NewRef(all), results, Py_NewRef(all), options, true};
+  return fo_record(fo_hooks.apply_merge_attention, node);
 }
 
 // (outputs, lses, dim, base)
@@ -103,6 +92,16 @@ static const fo_tensor* new_gradients(fo_shortcut* s, const fo_tensor* parts, in
   const fo_tensor* first = &s->views[s->count];
   for (int i = 0; i < count; ++i) fo_new_like(s, parts->dtype, &parts[i]);
   return first;
+}
+
+static PyObject* for_each_part(const fo_shortcut* s, const fo_attention_states* gradients) {
+  const Py_ssize_t half = gradients->count;
+  PyObject* tuple = PyTuple_New(2 * half);
+  for (Py_ssize_t i = 0; tuple && i < 2 * half; ++i) {
+    const fo_tensor* views = i < half ? gradients->values : gradients->lses;
+    PyTuple_SetItem(tuple, i, fo_object_of(s, views ? &views[i % half] : NULL));
+  }
+  return tuple;
 }
 
 static PyObject* backward(fo_shortcut* s, PyObject* const* options, PyObject* const* args) {

@@ -31,7 +31,7 @@ const fo_library* fo_torch_for(PyObject* object) {
 
 // DLPack ignores the lazy negation bit, and shows a zero tensor as a null pointer.
 static bool view(PyObject* object, fo_tensor* tensor) {
-  if (!has_plain_type(object) || fo_is_yes(PyObject_GetAttr(object, fo_hooks.is_meta)) ||
+  if (!has_plain_type(object) ||
       fo_is_yes(PyObject_CallFunctionObjArgs(fo_hooks.is_neg, object, NULL))) {
     return false;
   }
@@ -47,8 +47,8 @@ FO_FASTCALL(fo_py_is_direct) {
   if (!fo_hooks.tensor_type || is_intercepted()) Py_RETURN_FALSE;
   for (Py_ssize_t i = 0; i < count; ++i) {
     fo_tensor tensor;
-    // Asking for storage first spares a slow C++ exception on each batched gradient.
-    if (!has_plain_type(args[i]) ||
+    // Asking first spares a slow C++ exception on each meta tensor and batched gradient.
+    if (!has_plain_type(args[i]) || fo_is_yes(PyObject_GetAttr(args[i], fo_hooks.is_meta)) ||
         !fo_is_yes(PyObject_CallFunctionObjArgs(fo_hooks.has_storage, args[i], NULL)) ||
         !view(args[i], &tensor)) {
       Py_RETURN_FALSE;
@@ -99,7 +99,8 @@ PyObject* fo_py_bind_torch(PyObject* module, PyObject* args, PyObject* keywords)
   (void)module;
   if (!fo_expect_arguments(PyTuple_Size(args), 0)) return NULL;
   fo_torch_hooks given = {.is_meta = PyUnicode_InternFromString("is_meta"),
-                          .requires_grad = PyUnicode_InternFromString("requires_grad")};
+                          .requires_grad = PyUnicode_InternFromString("requires_grad"),
+                          .options = PyUnicode_InternFromString("options")};
   FO_TORCH_HOOKS(TAKE)
   FO_SLICE_OPERATORS(TAKE_APPLY)
   if (PyErr_Occurred()) return NULL;

@@ -53,14 +53,17 @@ bool fo_open_shortcut(fo_shortcut* s, PyObject* first, Py_ssize_t most) {
   const bool is_torch = s->library == &fo_torch;
   if (!fo_take_if(s, device.kind == FO_CPU || (is_torch && fo_is_current_device(device.index))))
     return false;
-  s->has_grad_mode = is_torch && fo_is_yes(PyObject_CallNoArgs(fo_hooks.is_grad_enabled));
   if (!fo_open_host(&s->host, Py_None, Py_None, first, device)) return fail(s);
   s->host.host.allocate = allocate_workspace;
   return true;
 }
 
+static bool has_grad_mode(const fo_shortcut* s) {
+  return s->library == &fo_torch && fo_is_yes(PyObject_CallNoArgs(fo_hooks.is_grad_enabled));
+}
+
 bool fo_open_backward(fo_shortcut* s, PyObject* first, Py_ssize_t most) {
-  return fo_open_shortcut(s, first, most) && fo_take_if(s, !s->has_grad_mode);
+  return fo_open_shortcut(s, first, most) && fo_take_if(s, !has_grad_mode(s));
 }
 
 PyObject* fo_close_shortcut(fo_shortcut* s, PyObject* answer) {
@@ -113,8 +116,9 @@ bool fo_flag(fo_shortcut* s, PyObject* object) {
 }
 
 bool fo_is_tracked(const fo_shortcut* s, const fo_tensor* operand) {
-  return operand && fo_is_taken(s) && s->has_grad_mode &&
-         fo_is_yes(PyObject_GetAttr(s->objects[operand - s->views], fo_hooks.requires_grad));
+  return operand && fo_is_taken(s) && s->library == &fo_torch &&
+         fo_is_yes(PyObject_GetAttr(s->objects[operand - s->views], fo_hooks.requires_grad)) &&
+         has_grad_mode(s);
 }
 
 bool fo_is_autocasting(const fo_shortcut* s) {
@@ -184,24 +188,4 @@ PyObject* fo_objects_of(const fo_shortcut* s, const fo_tensor* const* views, Py_
   for (Py_ssize_t i = 0; tuple && i < count; ++i)
     PyTuple_SetItem(tuple, i, fo_object_of(s, views[i]));
   return tuple;
-}
-
-PyObject* fo_record(PyObject* apply, PyObject* results, PyObject* saved, PyObject* options,
-                    PyObject* operands) {
-  PyObject* made =
-      results && saved && options && operands ? PyTuple_Pack(3, results, saved, options) : NULL;
-  Py_XDECREF(results);
-  Py_XDECREF(saved);
-  Py_XDECREF(options);
-  const bool is_ready = made && PyTuple_SetItem(operands, 0, made) == 0;
-  PyObject* recorded = is_ready ? PyObject_Call(apply, operands, NULL) : NULL;
-  Py_XDECREF(operands);
-  return recorded;
-}
-
-bool fo_unpack(PyObject* tuple, PyObject** items, Py_ssize_t count) {
-  const Py_ssize_t size = PyTuple_Size(tuple);
-  if (size < 0 || !fo_expect_arguments(size, count)) return false;
-  for (Py_ssize_t i = 0; i < count; ++i) items[i] = PyTuple_GetItem(tuple, i);
-  return true;
 }

@@ -14,7 +14,6 @@ typedef struct {
   fo_py_host host;
   enum { FO_TAKEN, FO_DECLINED, FO_FAILED } standing;
   const fo_library* library;
-  bool has_grad_mode;
   // The operands and the new arrays, in the order of their coming. Each object is held.
   Py_ssize_t count;
   fo_tensor* views;
@@ -85,13 +84,5 @@ PyObject* fo_objects_of(const fo_shortcut* s, const fo_tensor* const* views, Py_
 #define FO_OBJECTS(s, ...)                                  \
   fo_objects_of(s, (const fo_tensor* const[]){__VA_ARGS__}, \
                 sizeof(const fo_tensor* const[]){__VA_ARGS__} / sizeof(const fo_tensor*))
-
-// Gives finished results their place in autograd's graph: see fusedops/_torch/shortcuts.py. It
-// takes the last four references, any of which may be null for a failure. `operands` is a tuple
-// with a spare first place.
-PyObject* fo_record(PyObject* apply, PyObject* results, PyObject* saved, PyObject* options,
-                    PyObject* operands);
-// The `count` items of a tuple, borrowed. False, with an exception, if it is no such tuple.
-bool fo_unpack(PyObject* tuple, PyObject** items, Py_ssize_t count);
 
 #endif

@@ -1,7 +1,7 @@
 // The slice operators' shortcuts.
 #include "ops/slices/slices.h"
 
-#include "python/shortcuts/shortcut.h"
+#include "python/shortcuts/node.h"
 
 // The operands that may get a gradient come first, here and among what is saved.
 enum { INPUT, SCALE, BIAS, FLOAT_OPERANDS, MASK = FLOAT_OPERANDS, DIM, KEEPDIM, DTYPE, ARGUMENTS };
@@ -85,6 +85,11 @@ static const fo_tensor* new_result(fo_shortcut* s, fo_dtype dtype, const shape* 
   return fo_new_array(s, dtype, own.sizes, own.ndim);
 }
 
+// A node's operands end with the last one whose gradient is wanted.
+static int count_places(PyObject* const* wanted) {
+  return wanted[BIAS] != Py_None ? 3 : wanted[SCALE] != Py_None ? 2 : 1;
+}
+
 static PyObject* record(const fo_shortcut* s, const fo_slice_operator* op,
                         const fo_slice_call* call, PyObject* const* wanted) {
   const fo_tensor* scale = call->scale.tensor;
@@ -94,8 +99,10 @@ static PyObject* record(const fo_shortcut* s, const fo_slice_operator* op,
                : FO_OBJECTS(s, call->input, scale, call->bias, call->mask, call->stats);
   PyObject* options = Py_BuildValue("OOOKd", wanted[INPUT], wanted[SCALE], wanted[BIAS],
                                     (unsigned long long)call->reduced, call->scale.number);
-  return fo_record(fo_hooks.apply_slices[op->id], fo_object_of(s, call->result), saved, options,
-                   FO_OBJECTS(s, NULL, call->input, scale, call->bias));
+  const fo_tensor* const operands[] = {call->input, scale, call->bias};
+  const fo_node node = {fo_objects_of(s, operands, count_places(wanted)),
+                        fo_object_of(s, call->result), saved, options, op->maps};
+  return fo_record(fo_hooks.apply_slices[op->id], node);
 }
 
 static PyObject* forward(fo_shortcut* s, const fo_slice_operator* op, PyObject* const* args) {
@@ -164,7 +171,8 @@ static PyObject* backward(fo_shortcut* s, const fo_slice_operator* op, PyObject*
   const fo_tensor* of_bias =
       is_shared ? of_input
                 : gradient(s, op, &call, &whole, options[BIAS], (fo_multiplier){NULL, 1});
-  return fo_is_taken(s) ? FO_OBJECTS(s, NULL, of_input, of_scale, of_bias) : NULL;
+  const fo_tensor* const found[] = {of_input, of_scale, of_bias};
+  return fo_is_taken(s) ? fo_objects_of(s, found, count_places(options)) : NULL;
 }
 
 // (input, scale, bias, mask, dim, keepdim, dtype)

@@ -166,9 +166,10 @@ static PyObject* forward(fo_shortcut* s, PyObject* const* given, bool is_loss) {
   add_logits(logits, &call);
   if (!FO_RUN(s, fo_tokens_forward, &call)) return NULL;
   if (!is_tracked) return fo_token_results(s, &call);
-  return fo_record(fo_hooks.apply_tokens, fo_token_results(s, &call),
-                   FO_OBJECTS(s, FO_SAVED_TOKENS(&call), logits), fo_token_options_of(&call),
-                   FO_OBJECTS(s, NULL, logits));
+  const fo_node node = {FO_OBJECTS(s, logits), fo_token_results(s, &call),
+                        FO_OBJECTS(s, FO_SAVED_TOKENS(&call), logits), fo_token_options_of(&call),
+                        false};
+  return fo_record(fo_hooks.apply_tokens, node);
 }
 
 static PyObject* try_forward(PyObject* const* args, Py_ssize_t count, bool is_loss) {
@@ -194,7 +195,7 @@ static PyObject* backward(fo_shortcut* s, fo_token_call* call) {
   if (!fo_take_if(s, logits->ndim > 0)) return NULL;
   add_logits(logits, call);
   call->gradient = fo_new_like(s, logits->dtype, logits);
-  return FO_RUN(s, fo_tokens_backward, call) ? FO_OBJECTS(s, NULL, call->gradient) : NULL;
+  return FO_RUN(s, fo_tokens_backward, call) ? FO_OBJECTS(s, call->gradient) : NULL;
 }
 
 // (options, saved, *upstream)

@@ -2,7 +2,7 @@
 #ifndef FUSEDOPS_PYTHON_SHORTCUTS_TOKENS_H
 #define FUSEDOPS_PYTHON_SHORTCUTS_TOKENS_H
 
-#include "python/shortcuts/shortcut.h"
+#include "python/shortcuts/node.h"
 
 // After Python.h.
 #include "ops/tokens/tokens.h"

@@ -43,5 +43,7 @@ def bind(**others: Callable[..., Any]) -> None:
         empty_cuda=private.empty_strided("cuda"),
         empty_like=lambda tensor, dtype: torch.empty_like(tensor, dtype=dtype),
         dtypes=(*KERNEL_DTYPES, torch.bool, torch.int32, torch.int64, torch.uint8),
+        save=private.save_tensors,
+        materialize=private.set_materialize_grads,
         **others,
     )

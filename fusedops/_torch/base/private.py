@@ -121,6 +121,16 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+# Two methods of `ctx` without their Python, which only sets these. Without them, the methods.
+save_tensors = _find("_C._FunctionBase.to_save.__set__") or (
+    lambda ctx, tensors: ctx.save_for_backward(*tensors)
+)
+set_materialize_grads = (
+    _find("_C._FunctionBase.materialize_grads.__set__")
+    or torch.autograd.function.FunctionCtx.set_materialize_grads
+)
+
+
 def unwrap_backward(function: type[torch.autograd.Function]) -> None:
     """The engine skips the wrapper that only looks for `vjp`. Without this name, it stays."""
     node = getattr(function, "_backward_cls", None)
