@@ -45,6 +45,7 @@ def build():
         ROOT / "csrc/core/convert.c",
         ROOT / "csrc/core/error.c",
         ROOT / "csrc/core/layout.c",
+        ROOT / "csrc/plan/sums/dims.c",
         ROOT / "tests/support/neon_server.c",
     ]
     with (folder / "lock").open("w") as lock:  # test processes may get here together

@@ -2,7 +2,7 @@
 
 #include "ops/checks.h"
 #include "ops/slices/frame.h"
-#include "plan/sums/plan.h"
+#include "plan/sums/dims.h"
 
 // The frame has a place for each gradient, after the operands that every job of a call shares.
 enum { TO_INPUT = FO_OUTPUT, TO_SCALE = FO_SUM_TOTAL, TO_BIAS, PLACES, ABSENT = -1 };
@@ -202,13 +202,20 @@ static bool find_norms(checked_call* c) {
   return plan_lines(r, &job, &plan) && run(r, &job, is_gpu(r) ? &plan : NULL);
 }
 
+static bool holds_slices(const runner* r, const fo_sum_job* job, const fo_sum_plan* plan) {
+  if (is_gpu(r)) return plan->lines.holds_slices;
+  fo_dim_list list;
+  fo_list_dims(&job->operands.layout, &list);
+  return fo_can_hold_slices(job, &list);
+}
+
 static bool sum_one(checked_call* c, roles places, const fo_tensor* gradient) {
   const runner* r = &c->runner;
   fo_sum_job job;
   fo_sum_plan plan;
   build_job(c, c->call->kind, places, summed_dims(&c->frame, gradient), &job);
   if (!plan_lines(r, &job, &plan)) return false;
-  const bool needs_norms = !c->has_norms && !(is_gpu(r) && plan.lines.holds_slices);
+  const bool needs_norms = !c->has_norms && !holds_slices(r, &job, &plan);
   return (!needs_norms || find_norms(c)) && run(r, &job, is_gpu(r) ? &plan : NULL);
 }
 

@@ -3,12 +3,6 @@
 #include "core/integers.h"
 #include "plan/sums/tuning.h"
 
-fo_sum_dim fo_sum_dim_of(const fo_dim* dim) {
-  fo_sum_dim copy = {.size = dim->size};
-  memcpy(copy.stride, dim->stride, sizeof copy.stride);
-  return copy;
-}
-
 void fo_start_join(fo_join_plan* join, char* result, fo_dtype dtype, double factor) {
   *join = (fo_join_plan){.dtype = dtype, .count = 1, .factor = factor};
   join->result = result;

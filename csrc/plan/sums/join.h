@@ -1,10 +1,8 @@
-// What the planners of sums share: partial sums in the workspace, and the launch that joins them.
+// Partial sums in the workspace, and the launch that joins them.
 #ifndef FUSEDOPS_PLAN_SUMS_JOIN_H
 #define FUSEDOPS_PLAN_SUMS_JOIN_H
 
 #include "plan/sums/plan.h"
-
-fo_sum_dim fo_sum_dim_of(const fo_dim* dim);
 
 void fo_start_join(fo_join_plan* join, char* result, fo_dtype dtype, double factor);
 

@@ -1,76 +1,11 @@
 // Plans a sum along lines: any dims, strides and dtypes.
 #include "core/integers.h"
+#include "plan/sums/dims.h"
 #include "plan/sums/join.h"
 #include "plan/sums/tuning.h"
 
-// A job's dims of more than one element, as they are given out.
-typedef struct {
-  int count;
-  fo_sum_dim dims[FO_SUM_DIMS];
-  bool summed[FO_SUM_DIMS];
-  int leader;  // the operand with the most elements, whose order in memory counts
-} dim_list;
-
-static void append(dim_list* list, fo_sum_dim dim, bool summed) {
-  list->summed[list->count] = summed;
-  list->dims[list->count++] = dim;
-}
-
-// A dim of one element if `at` is negative.
-static fo_sum_dim take(dim_list* list, int at) {
-  if (at < 0) return (fo_sum_dim){.size = 1};
-  const fo_sum_dim dim = list->dims[at];
-  for (--list->count; at < list->count; ++at) {
-    list->dims[at] = list->dims[at + 1];
-    list->summed[at] = list->summed[at + 1];
-  }
-  return dim;
-}
-
-static void list_dims(const fo_layout* layout, dim_list* list) {
-  list->count = list->leader = 0;
-  for (int d = 0; d < layout->kept_count + layout->reduced_count; ++d) {
-    const bool summed = d >= layout->kept_count;
-    const fo_dim* dim = summed ? &layout->reduced[d - layout->kept_count] : &layout->kept[d];
-    if (dim->size > 1) append(list, fo_sum_dim_of(dim), summed);
-  }
-  int64_t most = 0;
-  for (int operand = 0; operand < FO_SUM_OPERANDS; ++operand) {
-    int64_t elements = 1;
-    for (int d = 0; d < list->count; ++d) {
-      if (list->dims[d].stride[operand] != 0) elements *= list->dims[d].size;
-    }
-    if (elements > most) most = elements, list->leader = operand;
-  }
-}
-
-static int innermost(const dim_list* list) {
-  int found = list->count > 0 ? 0 : -1;
-  for (int d = 1; d < list->count; ++d) {
-    const int64_t step = fo_abs(list->dims[d].stride[list->leader]);
-    const int64_t least = fo_abs(list->dims[found].stride[list->leader]);
-    if (step != 0 && (least == 0 || step < least)) found = d;
-  }
-  return found;
-}
-
-static int longest(const dim_list* list, bool only_summed) {
-  int found = -1;
-  for (int d = 0; d < list->count; ++d) {
-    if (only_summed && !list->summed[d]) continue;
-    if (found < 0 || list->dims[d].size > list->dims[found].size) found = d;
-  }
-  return found;
-}
-
-static bool can_hold(const fo_sum_job* job, const fo_sum_dim* line) {
-  return (job->kind == FO_SOFTMAX_TERMS || job->kind == FO_LOG_SOFTMAX_TERMS) &&
-         line->stride[FO_SUM_NORM] == 0 &&
-         line->size <= (int64_t)FO_MAX_THREADS * FO_LINE_PACK(job->operands.wide);
-}
-
 static fo_line_form form_of(const fo_operands* operands, int operand, const fo_sum_dim* line,
-                            const dim_list* others) {
+                            const fo_dim_list* others) {
   const int itemsize = fo_itemsize(operands->dtype[operand]);
   const int pack = FO_LINE_PACK(operands->wide);
   if (line->stride[operand] == 0) return FO_ONE_ELEMENT;
@@ -93,28 +28,16 @@ static int choose_lanes(const fo_line_plan* p, int pack, int64_t steps, int requ
   return (int)fo_min(fo_floor_pow2(packs), FO_MAX_THREADS);
 }
 
-static fo_sum_dim along(const fo_sum_dim* line, int64_t elements) {
-  fo_sum_dim dim = {fo_ceil_div(line->size, elements), elements, {0}};
-  for (int i = 0; i < FO_SUM_OPERANDS; ++i) dim.stride[i] = line->stride[i] * elements;
-  return dim;
-}
-
-static int64_t count_of(const dim_list* list, bool summed) {
-  int64_t count = 1;
-  for (int d = 0; d < list->count; ++d) count *= list->summed[d] == summed ? list->dims[d].size : 1;
-  return count;
-}
-
 // The dim along memory if it is long enough to share out, since its steps are the shortest.
-static int choose_axis(const dim_list* list, int teams) {
-  const int inner = innermost(list);
+static int choose_axis(const fo_dim_list* list, int teams) {
+  const int inner = fo_innermost_dim(list);
   const bool serves = inner >= 0 && list->summed[inner] &&
                       list->dims[inner].size >= (int64_t)teams * FO_FEWEST_ROUNDS;
-  return serves ? inner : longest(list, true);
+  return serves ? inner : fo_longest_dim(list, true);
 }
 
-static void place_dims(fo_line_plan* p, dim_list* list, int teams) {
-  const fo_sum_dim axis = take(list, choose_axis(list, teams));
+static void place_dims(fo_line_plan* p, fo_dim_list* list, int teams) {
+  const fo_sum_dim axis = fo_take_dim(list, choose_axis(list, teams));
   p->dim_count = 0;
   for (int d = 0; d < list->count; ++d) {
     if (!list->summed[d]) p->dims[p->dim_count++] = list->dims[d];
@@ -126,16 +49,16 @@ static void place_dims(fo_line_plan* p, dim_list* list, int teams) {
   }
 }
 
-static void share_out(fo_line_plan* p, dim_list* list, int64_t resident,
+static void share_out(fo_line_plan* p, fo_dim_list* list, int64_t resident,
                       const fo_plan_request* request) {
   const int64_t threads = fo_clamp(request->threads ? request->threads : FO_MAX_THREADS,
                                    fo_max(p->lanes, FO_WARP), FO_MAX_THREADS);
   const int teams = (int)fo_floor_pow2(threads / p->lanes);
-  const int inner = innermost(list);
+  const int inner = fo_innermost_dim(list);
   p->slots_first = p->length < FO_SHORTEST_LONE_LINE && inner >= 0 && !list->summed[inner];
   const int64_t neighbours = p->slots_first ? fo_ceil_pow2(list->dims[inner].size) : 1;
-  const int64_t steps = count_of(list, true);
-  p->items = count_of(list, false);
+  const int64_t steps = fo_count_dims(list, true);
+  p->items = fo_count_dims(list, false);
   place_dims(p, list, teams);
 
   const int64_t axis = p->dims[p->axis].size;
@@ -182,7 +105,7 @@ static void plan_join(fo_sum_plan* plan, fo_sum_dim* line, int itemsize, const f
 }
 
 static void set_steps(fo_line_plan* p, const fo_sum_dim* line, bool is_packed, int pack) {
-  p->lane = along(line, is_packed ? pack : 1);
+  p->lane = fo_pieces_of(line, is_packed ? pack : 1);
   p->spacing = is_packed ? 1 : p->lanes;
   p->lane_reciprocal = (uint32_t)fo_ceil_div(1 << 16, p->lanes);
   p->round_advance = p->dims[p->axis].advance << p->share_bits;
@@ -232,15 +155,13 @@ bool fo_plan_lines(const fo_sum_job* job, const fo_limits* limits, const fo_plan
   fo_line_plan* p = &plan->lines;
   const int pack = FO_LINE_PACK(operands->wide);
   const int itemsize = operands->wide ? sizeof(double) : sizeof(float);
-  dim_list list;
-  list_dims(&operands->layout, &list);
+  fo_dim_list list;
+  fo_list_dims(&operands->layout, &list);
 
-  int at = innermost(&list);
-  p->holds_slices = at >= 0 && !request->access && can_hold(job, &list.dims[at]);
-  if (at >= 0 && !p->holds_slices && list.dims[at].size < FO_SHORTEST_SUMMED_LINE)
-    at = longest(&list, false);
+  p->holds_slices = !request->access && fo_can_hold_slices(job, &list);
+  const int at = fo_choose_line(&list, p->holds_slices);
   p->sums_line = at >= 0 && list.summed[at];
-  fo_sum_dim line = take(&list, at);
+  fo_sum_dim line = fo_take_dim(&list, at);
   p->length = line.size;
   p->within_slice = line.stride[FO_SUM_NORM] == 0 && line.stride[FO_SUM_MAX] == 0 &&
                     line.stride[FO_SUM_UPSTREAM] == 0;
@@ -250,18 +171,11 @@ bool fo_plan_lines(const fo_sum_job* job, const fo_limits* limits, const fo_plan
                                       .form = form_of(operands, i, &line, &list)};
   }
   const bool is_packed = p->operand[list.leader].form == FO_WHOLE_PACK;
-  p->lanes = choose_lanes(p, pack, count_of(&list, true), request->lanes);
+  p->lanes = choose_lanes(p, pack, fo_count_dims(&list, true), request->lanes);
 
-  const fo_sum_dim pieces = along(&line, (int64_t)p->lanes * pack);
-  if (pieces.size > 1) {
-    append(&list, pieces, p->sums_line);
-    // To the front, so that neighbouring slots and blocks take neighbouring pieces.
-    for (int d = 1; d < list.count; ++d) {
-      const bool summed = list.summed[0];
-      const fo_sum_dim first = take(&list, 0);
-      append(&list, first, summed);
-    }
-  }
+  const fo_sum_dim pieces = fo_pieces_of(&line, (int64_t)p->lanes * pack);
+  // At the front, so that neighbouring slots and blocks take neighbouring pieces.
+  if (pieces.size > 1) fo_insert_dim(&list, 0, pieces, p->sums_line);
   share_out(p, &list, (int64_t)limits->multiprocessors * FO_LINE_BLOCKS(operands->wide), request);
   if (p->grid.blocks > INT32_MAX) {
     return fo_fail(error, FO_ERROR_ARGUMENT,

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "core/integers.h"
+#include "plan/sums/dims.h"
 #include "plan/sums/join.h"
 #include "plan/sums/tuning.h"
 
@@ -66,15 +67,19 @@ static bool find_factors(const fo_sum_job* job, fo_log_product_plan* p) {
     (b) = first;            \
   } while (0)
 
+static void swap_strides(fo_sum_dim* dim, int a, int b) {
+  SWAP(int64_t, dim->stride[a], dim->stride[b]);
+}
+
 static void swap_operands(fo_log_product_plan* p, int a, int b) {
   char* data = p->data[a];
   p->data[a] = p->data[b];
   p->data[b] = data;
   SWAP(fo_dtype, p->dtype[a], p->dtype[b]);
-  fo_sum_dim* dims[3 + FO_PRODUCT_BATCH_DIMS] = {&p->rows, &p->columns, &p->depth};
-  for (int d = 0; d < p->batch_count; ++d) dims[3 + d] = &p->batch[d];
-  for (int d = 0; d < 3 + p->batch_count; ++d)
-    SWAP(int64_t, dims[d]->stride[a], dims[d]->stride[b]);
+  swap_strides(&p->rows, a, b);
+  swap_strides(&p->columns, a, b);
+  swap_strides(&p->depth, a, b);
+  for (int d = 0; d < p->batch_count; ++d) swap_strides(&p->batch[d], a, b);
 }
 
 static int64_t count_batch(const fo_log_product_plan* p) {
@@ -213,6 +218,10 @@ static void split_backward(fo_log_product_plan* p, const fo_limits* limits,
   p->grid.blocks = tiles * p->row_splits * p->column_splits;
 }
 
+static void join_dim(fo_join_plan* join, fo_sum_dim* dim, int gradient) {
+  dim->stride[gradient] = fo_add_joined_dim(join, dim->size, dim->stride[gradient], sizeof(float));
+}
+
 // Points a gradient's strides into the workspace, in its own order. Returns a split's bytes.
 static int64_t plan_join(fo_sum_plan* plan, int gradient, fo_sum_dim* own, int splits,
                          const fo_limits* limits) {
@@ -220,13 +229,10 @@ static int64_t plan_join(fo_sum_plan* plan, int gradient, fo_sum_dim* own, int s
   if (!p->data[gradient]) return 0;
   fo_join_plan* join = &plan->joins[gradient == TO_RIGHT];
   fo_start_join(join, p->data[gradient], p->dtype[gradient], gradient == TO_LEFT ? p->scale : 1);
-  fo_sum_dim* dims[2 + FO_PRODUCT_BATCH_DIMS] = {&p->depth, &p->depth};
-  dims[is_inside(own, &p->depth, gradient) ? 0 : 1] = own;
-  for (int d = 0; d < p->batch_count; ++d) dims[2 + d] = &p->batch[d];
-  for (int d = 0; d < 2 + p->batch_count; ++d) {
-    int64_t* stride = &dims[d]->stride[gradient];
-    *stride = fo_add_joined_dim(join, dims[d]->size, *stride, sizeof(float));
-  }
+  const bool is_transposed = is_inside(own, &p->depth, gradient);
+  join_dim(join, is_transposed ? own : &p->depth, gradient);
+  join_dim(join, is_transposed ? &p->depth : own, gradient);
+  for (int d = 0; d < p->batch_count; ++d) join_dim(join, &p->batch[d], gradient);
   fo_finish_join(plan, join, splits, sizeof(float), limits);
   return join->count * (int64_t)sizeof(float);
 }

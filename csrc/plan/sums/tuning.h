@@ -2,7 +2,7 @@
 #ifndef FUSEDOPS_PLAN_SUMS_TUNING_H
 #define FUSEDOPS_PLAN_SUMS_TUNING_H
 
-// Along lines: lines.c.
+// Along lines: dims.c and lines.c.
 enum {
   // A shorter one leaves most of each pack empty, so the longest dim serves as the line.
   FO_SHORTEST_SUMMED_LINE = 4,
@@ -43,5 +43,8 @@ enum {
   FO_SHORTEST_JOINED_RUN = 8,  // fills a sector
   FO_JOIN_BLOCKS_A_MULTIPROCESSOR = 2,
 };
+
+// The CPU: a line of fewer vectors than this would make strips too short for their set-up.
+enum { FO_FEWEST_VECTORS_ALONG = 8 };
 
 #endif
