@@ -89,7 +89,8 @@ def test_every_plan(kernel_device, name, length, dtype):
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("shape", [(2, 2056), (2100, 3), (35, 2100)])
 def test_long_sums_and_slices(device, name, shape):
-    check(name, dim=1, **operands_of(device, BF16, input=shape, bias=shape[1:]))
+    for dtype in (BF16, F32):
+        check(name, dim=1, **operands_of(device, dtype, input=shape, bias=shape[1:]))
     check(name, dim=1, **operands_of(device, BF16, input=shape, scale=()))
 
 

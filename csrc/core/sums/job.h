@@ -23,7 +23,7 @@ typedef enum {
   FO_LOGSUMEXP_TERMS,
   FO_SOFTMAX_TERMS,
   FO_LOG_SOFTMAX_TERMS,
-  FO_UPSTREAM_TERMS,  // the upstream gradient itself, for a softmax's norms
+  FO_UPSTREAM_TERMS,  // that operand as it is, as for a softmax's norms
 
   // Input and bias are each broadcast over a dim of the other's, like the factors of a matrix
   // product. The layout's reduced dims are the slices'. Only a GPU gets these.

@@ -6,6 +6,7 @@
 
 // The frame has a place for each gradient, after the operands that every job of a call shares.
 enum { TO_INPUT = FO_OUTPUT, TO_SCALE = FO_SUM_TOTAL, TO_BIAS, PLACES, ABSENT = -1 };
+enum { UPSTREAM = FO_SUM_UPSTREAM };
 _Static_assert(PLACES <= FO_MAX_OPERANDS, "raise FO_MAX_OPERANDS");
 
 static const fo_family FAMILY = {
@@ -161,19 +162,20 @@ static bool check_call(const fo_sums_call* call, checked_call* c, fo_error* erro
   return true;
 }
 
-// The places of the three operands that differ from job to job.
+// The places of the operands that differ from job to job.
 typedef struct {
-  int output, factor, total;
+  int upstream, output, factor, total;
 } roles;
 
 static void build_job(const checked_call* c, fo_sum_kind kind, roles places, uint64_t reduced,
                       fo_sum_job* job) {
   int sources[FO_SUM_OPERANDS];
   for (int i = 0; i < FO_SUM_OPERANDS; ++i) {
-    const bool is_read = kind != FO_UPSTREAM_TERMS || i == FO_SUM_UPSTREAM || i == FO_SUM_MASK;
+    const bool is_read = kind != FO_UPSTREAM_TERMS || i == FO_SUM_MASK;
     sources[i] = is_read ? i : ABSENT;
   }
   if (kind != FO_LOGSUMEXP_TERMS && places.output == ABSENT) sources[FO_SUM_SCALE] = ABSENT;
+  sources[FO_SUM_UPSTREAM] = places.upstream;
   sources[FO_OUTPUT] = places.output;
   sources[FO_SUM_FACTOR] = places.factor;
   sources[FO_SUM_TOTAL] = places.total;
@@ -192,14 +194,42 @@ static bool plan_lines(const runner* r, const fo_sum_job* job, fo_sum_plan* plan
   return !is_gpu(r) || fo_plan_lines(job, &r->limits, &r->host->overrides->request, plan, r->error);
 }
 
-static bool find_norms(checked_call* c) {
+static bool sum_upstream(const checked_call* c, roles places, uint64_t reduced) {
   const runner* r = &c->runner;
-  const roles places = {ABSENT, c->call->kind == FO_SOFTMAX_TERMS ? FO_INPUT : ABSENT, FO_SUM_NORM};
   fo_sum_job job;
   fo_sum_plan plan;
-  build_job(c, FO_UPSTREAM_TERMS, places, c->call->reduced, &job);
-  c->has_norms = true;
+  build_job(c, FO_UPSTREAM_TERMS, places, reduced, &job);
   return plan_lines(r, &job, &plan) && run(r, &job, is_gpu(r) ? &plan : NULL);
+}
+
+static bool find_norms(checked_call* c) {
+  const int weights = c->call->kind == FO_SOFTMAX_TERMS ? FO_INPUT : ABSENT;
+  c->has_norms = true;
+  return sum_upstream(c, (roles){UPSTREAM, ABSENT, weights, FO_SUM_NORM}, c->call->reduced);
+}
+
+// A softmax's own kernel reads its operands once, where norms found beforehand take a second pass.
+// That pays if the bias's gradient is the sum of the input's, and that is not rounded.
+static bool can_sum_written(const checked_call* c, roles places) {
+  const fo_sums_call* call = c->call;
+  return call->kind == FO_SOFTMAX_TERMS && places.output == TO_INPUT && places.total == TO_BIAS &&
+         !call->scale.tensor && call->scale.number == 1 &&
+         call->to_input->dtype == call->stats->dtype;
+}
+
+static bool sum_written(const checked_call* c) {
+  const fo_sums_call* call = c->call;
+  const runner* r = &c->runner;
+  const fo_slice_call whole = {.input = call->source,
+                               .scale.number = 1,
+                               .mask = call->mask,
+                               .reduced = call->reduced,
+                               .upstream = call->upstream,
+                               .factor.number = 1,
+                               .result = call->to_input};
+  return fo_run_slice_operator(&fo_softmax_backward_op, &whole, r->host, r->error) &&
+         sum_upstream(c, (roles){TO_INPUT, ABSENT, ABSENT, TO_BIAS},
+                      summed_dims(&c->frame, call->to_bias));
 }
 
 static bool holds_slices(const runner* r, const fo_sum_job* job, const fo_sum_plan* plan) {
@@ -216,6 +246,7 @@ static bool sum_one(checked_call* c, roles places, const fo_tensor* gradient) {
   build_job(c, c->call->kind, places, summed_dims(&c->frame, gradient), &job);
   if (!plan_lines(r, &job, &plan)) return false;
   const bool needs_norms = !c->has_norms && !holds_slices(r, &job, &plan);
+  if (needs_norms && can_sum_written(c, places)) return sum_written(c);
   return (!needs_norms || find_norms(c)) && run(r, &job, is_gpu(r) ? &plan : NULL);
 }
 
@@ -224,7 +255,8 @@ static fo_attempt try_product_gradients(const checked_call* c) {
   if (!is_gpu(&c->runner) || !call->bias || call->scale.tensor || call->mask || call->to_scale)
     return FO_NOT_TAKEN;
   fo_sum_job job;
-  build_job(c, FO_LOG_PRODUCT_GRADIENTS, (roles){TO_INPUT, ABSENT, TO_BIAS}, call->reduced, &job);
+  build_job(c, FO_LOG_PRODUCT_GRADIENTS, (roles){UPSTREAM, TO_INPUT, ABSENT, TO_BIAS},
+            call->reduced, &job);
   return try_product(&c->runner, &job);
 }
 
@@ -246,9 +278,10 @@ bool fo_sum_gradients(const fo_sums_call* call, fo_host* host, fo_error* error) 
                      summed_dims(&c.frame, call->to_input) == 0;
   const int rider = rides ? TO_INPUT : ABSENT;
   return (!call->to_scale ||
-          sum_one(&c, (roles){rider, FO_SUM_FACTOR, TO_SCALE}, call->to_scale)) &&
+          sum_one(&c, (roles){UPSTREAM, rider, FO_SUM_FACTOR, TO_SCALE}, call->to_scale)) &&
          (!call->to_bias ||
-          sum_one(&c, (roles){call->to_scale ? ABSENT : rider, ABSENT, TO_BIAS}, call->to_bias)) &&
+          sum_one(&c, (roles){UPSTREAM, call->to_scale ? ABSENT : rider, ABSENT, TO_BIAS},
+                  call->to_bias)) &&
          (!call->to_input || rides ||
-          sum_one(&c, (roles){ABSENT, FO_SUM_SCALE, TO_INPUT}, call->to_input));
+          sum_one(&c, (roles){UPSTREAM, ABSENT, FO_SUM_SCALE, TO_INPUT}, call->to_input));
 }

@@ -1,15 +1,15 @@
 """From the scores' gradient to those of input, scale and bias, which may have been broadcast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedops._spec.arguments import Shape, reduced_shape
-from fusedops._spec.slices import Scores, shape_of
+from fusedops._spec.slices import Scores
 from fusedops._torch.base.composed import sum_over
-from fusedops._torch.base.operator import Gradients, Needs
+from fusedops._torch.base.operator import Needs
 
 from .scores import Factor, after_batch, composed_product
 
@@ -17,6 +17,9 @@ SUMS_SCHEMA = (
     "Tensor upstream, int[] input_dims, int[] scale_dims, int[] bias_dims, ScalarType? input_dtype,"
     " ScalarType? scale_dtype, ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?)"
 )
+NAMES = ("input", "scale", "bias")
+# For each of those, its gradient's shape and dtype, or None if that is not wanted.
+Targets = Sequence[tuple[Shape, torch.dtype] | None]
 
 
 class Sums(NamedTuple):
@@ -88,10 +91,14 @@ def _factors(input: Any, scale: Any, number: float) -> list[tuple[Any, float]]:
 
 def remember_operands(ctx: Any, scores: Scores, dims: list[int]) -> None:
     input, scale, ctx.scale_number, bias, _ = scores
-    ctx.dims, ctx.shape = dims, shape_of(scores)
+    ctx.dims = dims
     ctx.operands = [
         None if each is None else (each.shape, each.dtype) for each in (input, scale, bias)
     ]
+
+
+def needed_targets(ctx: Any, needs: Needs) -> Targets:
+    return [each if needs[name] else None for name, each in zip(NAMES, ctx.operands, strict=True)]
 
 
 def _broadcast_dims(own: Shape, shape: Shape) -> list[int]:
@@ -102,35 +109,27 @@ def _broadcast_dims(own: Shape, shape: Shape) -> list[int]:
 
 
 def operand_gradients(
-    ctx: Any,
-    needs: Needs,
-    input: Tensor | None,
-    scale: Tensor | None,
+    scores: Scores,
+    shape: Shape,
+    targets: Targets,
     gradient_times: Callable[[Factor], Tensor],
     summed: Callable[[Wanted], Sums],
-) -> Gradients:
-    """`gradient_times` gives the scores' gradient times a factor, in the broadcast shape."""
-    dims: list[Any] = [[], [], []]
-    dtypes: list[Any] = [None, None, None]
-    for at, name in enumerate(Sums._fields):
-        if needs[name]:
-            shape, dtypes[at] = ctx.operands[at]
-            dims[at] = _broadcast_dims(shape, ctx.shape)
+) -> list[Any]:
+    """`gradient_times` gives the scores' gradient times a factor, in the broadcast `shape`."""
+    input, scale, number, _, _ = scores
+    dims = [_broadcast_dims(each[0], shape) if each else [] for each in targets]
+    dtypes: list[Any] = [each and each[1] for each in targets]
     found: list[Any] = [None, None, None]
     if any(dims):
         # The input's gradient comes from the same pass, even if it is no sum.
-        rest = [dtype if over else None for over, dtype in zip(dims[1:], dtypes[1:], strict=True)]
+        rest = [dtypes[at] if dims[at] else None for at in (1, 2)]
         found = list(summed(Wanted._make([*dims, dtypes[0], *rest])))
-    is_shared = scale is None and ctx.scale_number == 1 and not dims[0] and dtypes[0] == dtypes[2]
-    gradients = {}
-    for at, factor in enumerate(_factors(input, scale, ctx.scale_number)):
-        if dtypes[at] is None:
-            continue
-        if found[at] is None:
-            found[at] = (
-                found[0] if is_shared and at > 0 else gradient_times(Factor(*factor, dtypes[at]))
-            )
-        shape, _ = ctx.operands[at]
-        has_its_dims = len(shape) == len(ctx.shape)
-        gradients[Sums._fields[at]] = found[at] if has_its_dims else found[at].reshape(shape)
-    return gradients
+    is_shared = scale is None and number == 1 and not dims[0] and dtypes[0] == dtypes[2]
+    for at, factor in enumerate(_factors(input, scale, number)):
+        if dtypes[at] is not None and found[at] is None:
+            is_found = is_shared and at > 0
+            found[at] = found[0] if is_found else gradient_times(Factor(*factor, dtypes[at]))
+    return [
+        each.reshape(target[0]) if target and len(target[0]) != len(shape) else each
+        for each, target in zip(found, targets, strict=True)
+    ]

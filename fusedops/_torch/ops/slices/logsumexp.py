@@ -14,7 +14,16 @@ from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Gradients, Needs, Operator
 from fusedops._torch.base.tensors import needs_gradient
 
-from .gradients import SUMS_SCHEMA, Sums, Wanted, operand_gradients, remember_operands
+from .gradients import (
+    NAMES,
+    SUMS_SCHEMA,
+    Sums,
+    Targets,
+    Wanted,
+    needed_targets,
+    operand_gradients,
+    remember_operands,
+)
 from .scores import (
     FACTOR_SCHEMA,
     SCHEMA,
@@ -118,19 +127,25 @@ def _save(ctx: Any, call: Forward, results: Results) -> None:
     remember_operands(ctx, call.scores, call.dims)
 
 
+def gradients(
+    scores: Scores, dims: list[int], stats: Any, upstream: Tensor, targets: Targets
+) -> list[Any]:
+    def times(factor: Factor) -> Any:
+        return gradient(Backward(scores, dims, stats, upstream, factor))
+
+    def summed(wanted: Wanted) -> Any:
+        return sums(Summing(scores, dims, stats, upstream, wanted))
+
+    return operand_gradients(scores, shape_of(scores), targets, times, summed)
+
+
 def _backward(ctx: Any, needs: Needs, upstream: Results) -> Gradients:
     if upstream.lse is None:
         return {}
     input, scale, bias, mask, stats = ctx.saved_tensors
     scores = Scores(input, scale, ctx.scale_number, bias, mask)
-
-    def times(factor: Factor) -> Any:
-        return gradient(Backward(scores, ctx.dims, stats, upstream.lse, factor))
-
-    def summed(wanted: Wanted) -> Any:
-        return sums(Summing(scores, ctx.dims, stats, upstream.lse, wanted))
-
-    return operand_gradients(ctx, needs, input, scale, times, summed)
+    found = gradients(scores, ctx.dims, stats, upstream.lse, needed_targets(ctx, needs))
+    return dict(zip(NAMES, found, strict=True))
 
 
 def _found_stats(call: Backward | Summing) -> Any:

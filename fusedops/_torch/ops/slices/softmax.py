@@ -14,7 +14,16 @@ from fusedops._torch.base.composed import Exponentials, sum_over, working_dtype
 from fusedops._torch.base.hooks import workspace
 from fusedops._torch.base.operator import Gradients, Needs, Operator
 
-from .gradients import SUMS_SCHEMA, Sums, Wanted, operand_gradients, remember_operands
+from .gradients import (
+    NAMES,
+    SUMS_SCHEMA,
+    Sums,
+    Targets,
+    Wanted,
+    needed_targets,
+    operand_gradients,
+    remember_operands,
+)
 from .scores import (
     FACTOR_SCHEMA,
     SCHEMA,
@@ -113,17 +122,26 @@ def _save(ctx: Any, call: Forward, result: Tensor) -> None:
     remember_operands(ctx, call.scores, call.dims)
 
 
-def _backward(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients:
-    result, input, scale, mask = ctx.saved_tensors
+def gradients(
+    log: bool, scores: Scores, dims: list[int], result: Tensor, upstream: Tensor, targets: Targets
+) -> list[Any]:
+    """Of the scores, it needs only what forward saves."""
+    input, scale, number, _, mask = scores
 
     def times(factor: Factor) -> Any:
-        return gradient(Backward(result, mask, ctx.dims, ctx.log, upstream, factor))
+        return gradient(Backward(result, mask, dims, log, upstream, factor))
 
     def summed(wanted: Wanted) -> Any:
-        operands = input, scale, ctx.scale_number, mask
-        return sums(Summing(result, ctx.log, *operands, ctx.dims, upstream, wanted))
+        return sums(Summing(result, log, input, scale, number, mask, dims, upstream, wanted))
 
-    return operand_gradients(ctx, needs, input, scale, times, summed)
+    return operand_gradients(scores, result.shape, targets, times, summed)
+
+
+def _backward(ctx: Any, needs: Needs, upstream: Tensor) -> Gradients:
+    result, input, scale, mask = ctx.saved_tensors
+    scores = Scores(input, scale, ctx.scale_number, None, mask)
+    found = gradients(ctx.log, scores, ctx.dims, result, upstream, needed_targets(ctx, needs))
+    return dict(zip(NAMES, found, strict=True))
 
 
 def _allocate_gradient(call: Backward) -> Tensor:
