@@ -95,7 +95,7 @@ bool fo_run_slice_operator(const fo_slice_operator* op, const fo_slice_call* cal
   }
   if (!op->maps && call->bias && !call->scale.tensor && !call->mask && layout->kept_count > 1) {
     const fo_attempt attempt = fo_try_log_product(&job, backend, device.index, host, error);
-    if (attempt != FO_NOT_TAKEN) return attempt == FO_DONE;
+    if (attempt != FO_PASSED_OVER) return attempt == FO_RAN;
   }
   return fo_plan_and_run(&(fo_steps){plan_job, run_job}, &job, backend, device.index, host, error);
 }

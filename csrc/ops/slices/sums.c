@@ -63,8 +63,8 @@ static bool run(const runner* r, const fo_sum_job* job, const fo_sum_plan* plan)
 static fo_attempt try_product(const runner* r, const fo_sum_job* job) {
   fo_sum_plan plan;
   if (!fo_plan_log_product(job, &r->limits, &r->host->overrides->request, &plan))
-    return FO_NOT_TAKEN;
-  return run(r, job, &plan) ? FO_DONE : FO_FAILED;
+    return FO_PASSED_OVER;
+  return run(r, job, &plan) ? FO_RAN : FO_WENT_WRONG;
 }
 
 // Operand i of a job is number sources[i] elsewhere, or ABSENT.
@@ -92,8 +92,8 @@ fo_attempt fo_try_log_product(const fo_slice_job* slices, const fo_backend* back
       [FO_SUM_BIAS] = FO_BIAS,      [FO_SUM_MASK] = ABSENT,   [FO_SUM_FACTOR] = ABSENT,
       [FO_SUM_TOTAL] = FO_PER_SLICE};
   runner r;
-  if (!start_runner(&r, backend, device, host, error)) return FO_FAILED;
-  if (!is_gpu(&r)) return FO_NOT_TAKEN;
+  if (!start_runner(&r, backend, device, host, error)) return FO_WENT_WRONG;
+  if (!is_gpu(&r)) return FO_PASSED_OVER;
   fo_sum_job job;
   job.kind = FO_LOG_PRODUCT, job.scale = slices->scale, job.factor = 1;
   take_operands(&job.operands, &slices->operands, sources);
@@ -253,7 +253,7 @@ static bool sum_one(checked_call* c, roles places, const fo_tensor* gradient) {
 static fo_attempt try_product_gradients(const checked_call* c) {
   const fo_sums_call* call = c->call;
   if (!is_gpu(&c->runner) || !call->bias || call->scale.tensor || call->mask || call->to_scale)
-    return FO_NOT_TAKEN;
+    return FO_PASSED_OVER;
   fo_sum_job job;
   build_job(c, FO_LOG_PRODUCT_GRADIENTS, (roles){UPSTREAM, TO_INPUT, ABSENT, TO_BIAS},
             call->reduced, &job);
@@ -271,7 +271,7 @@ bool fo_sum_gradients(const fo_sums_call* call, fo_host* host, fo_error* error) 
     if (c.frame.dims[d].size == 0) return true;
   }
   const fo_attempt attempt = try_product_gradients(&c);
-  if (attempt != FO_NOT_TAKEN) return attempt == FO_DONE;
+  if (attempt != FO_PASSED_OVER) return attempt == FO_RAN;
 
   // The input's gradient is written on the way to another, if it is no sum itself.
   const bool rides = call->to_input && (call->to_scale || call->to_bias) &&

@@ -23,7 +23,7 @@ typedef struct {
 // With no scores at all, it writes nothing.
 bool fo_sum_gradients(const fo_sums_call* call, fo_host* host, fo_error* error);
 
-typedef enum { FO_NOT_TAKEN, FO_DONE, FO_FAILED } fo_attempt;
+typedef enum { FO_PASSED_OVER, FO_RAN, FO_WENT_WRONG } fo_attempt;
 
 // For a job of logsumexp with a bias, and no other tensor beside its input.
 fo_attempt fo_try_log_product(const fo_slice_job* slices, const fo_backend* backend, int device,

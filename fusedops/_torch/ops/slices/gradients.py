@@ -19,7 +19,8 @@ SUMS_SCHEMA = (
 )
 NAMES = ("input", "scale", "bias")
 # For each of those, its gradient's shape and dtype, or None if that is not wanted.
-Targets = Sequence[tuple[Shape, torch.dtype] | None]
+# A shape of None is the scores' own.
+Targets = Sequence[tuple[Shape | None, torch.dtype] | None]
 
 
 class Sums(NamedTuple):
@@ -117,7 +118,8 @@ def operand_gradients(
 ) -> list[Any]:
     """`gradient_times` gives the scores' gradient times a factor, in the broadcast `shape`."""
     input, scale, number, _, _ = scores
-    dims = [_broadcast_dims(each[0], shape) if each else [] for each in targets]
+    shapes = [shape if each is None or each[0] is None else each[0] for each in targets]
+    dims = [_broadcast_dims(own, shape) for own in shapes]
     dtypes: list[Any] = [each and each[1] for each in targets]
     found: list[Any] = [None, None, None]
     if any(dims):
@@ -130,6 +132,6 @@ def operand_gradients(
             is_found = is_shared and at > 0
             found[at] = found[0] if is_found else gradient_times(Factor(*factor, dtypes[at]))
     return [
-        each.reshape(target[0]) if target and len(target[0]) != len(shape) else each
-        for each, target in zip(found, targets, strict=True)
+        each if len(own) == len(shape) else each.reshape(own)
+        for each, own in zip(found, shapes, strict=True)
     ]
