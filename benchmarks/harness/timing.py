@@ -91,9 +91,10 @@ def host_time(call: Call, seconds: float = 0.02) -> float:
     return spent * 1e6 / calls
 
 
-def host_median(call: Call, batches: int = 3) -> float:
-    call()
-    return statistics.median(host_time(call, SHORTEST_HOST_BATCH) for _ in range(batches))
+def host_medians(calls: Sequence[Call], rounds: int = 5) -> list[float]:
+    """The calls take turns, so that a busy neighbour slows them alike."""
+    times = [[host_time(each, SHORTEST_HOST_BATCH) for each in calls] for _ in range(rounds)]
+    return list(map(statistics.median, zip(*times, strict=True)))
 
 
 @cache

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..timing import Call, host_median, replay_median
+from ..timing import Call, host_medians, replay_median
 from .cases import Case, Form, case_of
 from .draws import Draw
 
@@ -32,24 +32,25 @@ class Outcome:
 @dataclass
 class Bench:
     device: str
-    ours: Callable[[Call], float]
-    peer: Callable[[Call], float]
+    clock: Callable[[Sequence[Call]], list[float]]  # for our call, and then any peers'
     bytes_a_microsecond: float
+
+
+def replay_medians(calls: Sequence[Call]) -> list[float]:
+    return [replay_median(calls[0]), *(replay_median(each, 1, 1) for each in calls[1:])]
 
 
 def bench_on(device: str, least_bytes: float) -> Bench:
     if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default one can't be captured
-        ours, peer = replay_median, partial(replay_median, calls=1, batches=1)
-        copying, elements = partial(replay_median, calls=10, batches=5), 1 << 28
-    else:
-        ours = peer = host_median
-        # A draw's size, so that the copy lies in the same cache.
-        copying, elements = partial(host_median, batches=25), int(1.5 * least_bytes) // 4
+    # On the CPU a draw's size, so that the copy lies in the same cache.
+    elements = 1 << 28 if device == "cuda" else int(1.5 * least_bytes) // 4
     source = torch.randn(elements, device=device)
     # A graph would hand copy_ to a slower engine.
     copy = partial(torch.neg, source, out=torch.empty_like(source))
-    return Bench(device, ours, peer, 2 * source.nbytes / copying(copy))
+    if device == "cuda":
+        return Bench(device, replay_medians, 2 * source.nbytes / replay_median(copy, 10, 5))
+    return Bench(device, host_medians, 2 * source.nbytes / host_medians([copy], 25)[0])
 
 
 def excess(got: Tensor, want: Tensor, is_gradient: bool, dtype: torch.dtype) -> Tensor:
@@ -119,9 +120,10 @@ def fill(outcome: Outcome, draw: Draw, bench: Bench, with_peers: bool) -> None:
         got += torch.autograd.grad(got, case.leaves, upstream)
     outcome.fault, outcome.floor_us = fault_in(case, got, upstream), floor
     del got
-    outcome.fusedops = bench.ours(call_of(case.ours, case.leaves, upstream)) / floor
-    if with_peers:
-        outcome.pytorch = bench.peer(call_of(case.pytorch, case.leaves, upstream)) / floor
+    forms = [case.ours, case.pytorch] if with_peers else [case.ours]
+    times = bench.clock([call_of(form, case.leaves, upstream) for form in forms])
+    outcome.fusedops = times[0] / floor
+    outcome.pytorch = times[1] / floor if with_peers else None
 
 
 def measure(draw: Draw, bench: Bench, with_peers: bool) -> Outcome:
