@@ -197,22 +197,39 @@ enum {
 // The CPU.
 enum {
   // Elements that are worth waking a thread for.
-  FO_PARALLEL_GRAIN = 1 << 16,
+  FO_PARALLEL_GRAIN = 1 << 15,
   // A thread that is done early takes another's range.
   FO_RANGES_A_THREAD = 4,
   // With fewer units than this, long slices are cut into pieces, so that every thread has work.
   FO_ENOUGH_ITEMS = 128,
   // Of a walk across: runs this long keep the processor's prefetcher ahead.
   FO_UNIT_VECTORS = 32,
+  // Its fewest slices, which in 16 bits fill a cache line.
+  FO_NARROWEST_UNIT = 32,
   // Of short rows, which stay in L1 between the passes.
   FO_UNIT_ELEMENTS = 4096,
-  // A shorter axis would leave lanes of a vector empty, so each lane takes a slice.
-  FO_SHORTEST_AXIS_ALONG = 16,
+  // Of rows that are transposed: so few that the next unit's loads overlap this one's arithmetic.
+  FO_TRANSPOSED_ELEMENTS = 512,
+  // Across an axis this short, and a line of this many vectors, a unit is moved by rows.
+  FO_MOST_ROWS = 8,
+  FO_FEWEST_ROW_VECTORS = 4,
+  // Between its passes a unit is held, converted. It is narrowed to this many elements if it can
+  // be.
+  FO_HELD_ELEMENTS = 1 << 14,
+  // Up to about the size of L2, holding its exponentials is cheaper than taking them again,
+  FO_MOST_HELD_TERMS = 1 << 19,
+  // unless there are so few units that they are better cut into pieces.
+  FO_FEWEST_HELD_UNITS = 8,
+  // Along a shorter axis, joining the lanes costs more than transposing, so each takes a slice.
+  FO_SHORTEST_AXIS_ALONG = 96,
+  FO_FEWEST_AXIS_VECTORS = 12,  // which is less where vectors are narrow
   // Bytes to prefetch ahead, or a strip's loads and its arithmetic would take turns.
   FO_PREFETCH_ALONG = 4096,
   FO_PREFETCH_ACROSS = 512,
+  // On a longer axis across, what lies that far along the line would leave L2 before it is used.
+  FO_MOST_ROWS_AHEAD = 128,
   // A token's own arithmetic costs about as much as this many logits.
-  FO_LOGITS_FOR_A_TOKEN = 64,
+  FO_LOGITS_FOR_A_TOKEN = 16,
 };
 
 // The shortcuts save no stats. Finding them again is free while the input is about the size of L2.

@@ -4,6 +4,8 @@
 #define FO_ISA avx2
 #define FO_VECTOR_SIZE 32
 #include "cpu/isa/types.h"
+// After the types.
+#include "cpu/isa/x86.h"
 
 #define X86(name) BY_WIDTH(_mm256_##name##_ps, _mm256_##name##_pd)
 
@@ -44,7 +46,52 @@ INLINE void store_some(char* to, vec x, int count) {
   X86(maskstore)((void*)to, first_lanes(count), x);
 }
 
+INLINE bits load_bytes(const char* from, int count) {
+  return (bits)BY_WIDTH(_mm256_cvtepu8_epi32, _mm256_cvtepu8_epi64)(load_some_bytes(from, count));
+}
+
+INLINE void exchange(vec* a, vec* b, int lanes) {
+  const __m256 x = (__m256)*a;
+  const __m256 y = (__m256)*b;
+  if (lanes * sizeof(real) == 16) {
+    *a = (vec)_mm256_permute2f128_ps(x, y, 0x20);
+    *b = (vec)_mm256_permute2f128_ps(x, y, 0x31);
+  } else if (lanes * sizeof(real) == 8) {
+    *a = (vec)_mm256_shuffle_ps(x, y, 0x44);
+    *b = (vec)_mm256_shuffle_ps(x, y, 0xee);
+  } else {
+    *a = (vec)_mm256_blend_ps(x, _mm256_moveldup_ps(y), 0xaa);
+    *b = (vec)_mm256_blend_ps(_mm256_movehdup_ps(x), y, 0xaa);
+  }
+}
+
 #if FO_REAL_BYTES == 4
+INLINE halves load_some_halves(const char* from, int count) {
+  return (halves)load_some_bytes(from, 2 * count);
+}
+
+INLINE void store_some_halves(char* to, halves x, int count) {
+  uint64_t rest = _mm_cvtsi128_si64((__m128i)x);
+  if (count & 4) {
+    memcpy(to, &rest, 8);
+    rest = _mm_extract_epi64((__m128i)x, 1);
+    to += 8;
+  }
+  if (count & 2) {
+    memcpy(to, &rest, 4);
+    rest >>= 32;
+    to += 4;
+  }
+  if (count & 1) memcpy(to, &rest, 2);
+}
+
+INLINE bits extend_halves(halves x) { return (bits)_mm256_cvtepu16_epi32((__m128i)x); }
+
+INLINE halves upper_halves(bits x) {
+  const __m256i low = (__m256i)(x >> 16);
+  return (halves)_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+}
+
 INLINE vec widen_halves(halves x) { return _mm256_cvtph_ps((__m128i)x); }
 INLINE halves narrow_halves(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #endif

@@ -8,8 +8,13 @@
 //   smaller(x, other)           x where x is NaN
 //   largest_lane, sum_of_lanes
 //   load_some, store_some       the first lanes, touching no other memory; the rest load as 0
+//   load_bytes                  the same for a byte a lane, and for up to all lanes
+//   exchange(a, b, lanes)       swaps a's odd groups of that many lanes with b's even ones
 //   leave_vectors               what a thread must do before it returns to other code
-//   widen_halves, narrow_halves fp16, in fp32 only
+// And in fp32, for 16 bits a lane:
+//   load_some_halves, store_some_halves
+//   widen_halves, narrow_halves  fp16's values
+//   extend_halves, upper_halves  bits: into the low half of each lane, and from the high one
 #include <float.h>
 #include <math.h>
 #include <stdint.h>
@@ -34,6 +39,7 @@ typedef uint32_t real_bits;
 #define INLINE static inline __attribute__((always_inline))
 // One copy serves all of a file's callers, if it has any.
 #define OUTLINE static __attribute__((unused))
+#define NEVER_INLINE static __attribute__((unused, noinline))
 
 // What cpu/backend.c knows this build of an operator by, such as fo_softmax_avx2_fp32.
 #define KERNEL(name) JOIN(JOIN(JOIN(fo, name), FO_ISA), BY_WIDTH(fp32, fp64))
@@ -41,6 +47,7 @@ typedef uint32_t real_bits;
 #define JOIN_EXPANDED(a, b) a##_##b
 
 enum { LANES = FO_VECTOR_SIZE / FO_REAL_BYTES };
+enum { LANE_LEVELS = 1 + (LANES > 2) + (LANES > 4) + (LANES > 8) };  // its logarithm
 
 typedef real vec __attribute__((vector_size(FO_VECTOR_SIZE)));
 typedef real_bits bits __attribute__((vector_size(FO_VECTOR_SIZE)));

@@ -1,79 +1,134 @@
-// The skeleton of an operator that writes a value for each element: see strips.h.
+// The skeleton of an operator that writes a value for each element: see map_steps.h.
 #ifndef FUSEDOPS_CPU_SKELETONS_MAP_H
 #define FUSEDOPS_CPU_SKELETONS_MAP_H
 
-#include "cpu/skeletons/units.h"
+#include "cpu/skeletons/map_steps.h"
+#include "cpu/skeletons/rows.h"
 
-// What an operator keeps of a slice between the passes.
-typedef struct {
-  vec max, norm;
-} lane_map;
+enum { VECTORS_ON_THE_STACK = (16 << 10) / sizeof(vec) };
 
-// The operator's. The first takes each slice's largest element and its state's sum, which are 0 if
-// the job has stats. The second gives an element's result.
-INLINE lane_map make_map(slice_lanes at, vec max, vec sum);
-INLINE vec map_value(lane_map map, vec value, vec upstream);
+// Runs the statement on each strip, in the order of memory.
+#define FOR_EACH_STRIP(w, item, column, index)                                        \
+  for (int outer = 0; outer < ((w)->across ? 1 : (item)->slices); ++outer)            \
+    for (int64_t index = (item)->first_strip; (index) < (item)->end_strip; ++(index)) \
+      for (int column = outer; (column) < outer + (item)->vectors; ++(column))
 
-static void map_item(const slice_walk* w, const slice_item* item, const lane_map* maps) {
-  const bool across = w->walk.across;
-  for (int slice = 0; slice < (across ? 1 : item->slices); ++slice) {
-    for (int64_t index = item->first_strip; index < item->end_strip; ++index) {
-      for (int v = 0; v < item->vectors; ++v) {
-        const strip s = strip_of(&w->walk, item, slice + v * LANES, index);
-        const lane_map map =
-            across ? maps[v] : (lane_map){SPLAT(maps->max[slice]), SPLAT(maps->norm[slice])};
-        slice_strip x;
-        load_slice_strip(w, &s, &x);
-        for (int k = 0; k < s.vectors; ++k) {
-          x.values[k] = map_value(map, x.values[k], TRAITS.from_result ? x.upstream[k] : SPLAT(0));
-        }
-        store_slice_strip(w, &s, &x);
-      }
+static void hold_terms(const slice_run* run, const slice_item* item, vec* held, lane_sums* sums) {
+  const walk* w = &run->slices.walk;
+  FOR_EACH_STRIP(w, item, column, index) {
+    const strip s = strip_in(w, item, column, index);
+    load_slice_strip(&run->slices, &s, held_strip(run, held, column, index));
+  }
+  *sums = (lane_sums){.sum = {0}};
+  for (int column = 0; column < columns_of(w, item); ++column) {
+    const lane_sums own = take_terms(held_strip(run, held, column, 0).values, run->held, w->across);
+    if (w->across) {
+      sums[column] = own;
+    } else {
+      sums->max[column] = own.max[0];
+      sums->sum[column] = own.sum[0];
     }
   }
+}
+
+static void map_item(const slice_run* run, const slice_item* item, vec* held,
+                     const lane_map* maps) {
+  const walk* w = &run->slices.walk;
+  FOR_EACH_STRIP(w, item, column, index) {
+    const strip s = strip_in(w, item, column, index);
+    const lane_map map =
+        w->across ? maps[column] : (lane_map){SPLAT(maps->max[column]), SPLAT(maps->norm[column])};
+    vec values[STRIP];
+    vec upstream[STRIP];
+    const slice_strip x =
+        held ? held_strip(run, held, column, index) : (slice_strip){values, upstream};
+    if (!held) load_slice_strip(&run->slices, &s, x);
+    if (!held && HOLDS_TERMS) exponentials(x.values, s.block.vectors, map.max, x.values);
+    prepare_strip(map, x, s.block.vectors);
+    store_mapped(&run->slices, &s, map, x);
+  }
+}
+
+INLINE void map_columns(const slice_run* run, const slice_item* item, unit_rows* rows, int count) {
+  for (int v = 0; v < item->vectors; ++v) {
+    vec values[FO_MOST_ROWS];
+    vec upstream[FO_MOST_ROWS];
+    const slice_strip x = {values, upstream};
+    lane_sums sums = {.sum = {0}};
+    take_column(rows, v, count, x);
+    if (HOLDS_TERMS) {
+      sums = take_terms(values, count, true);
+    } else {
+      JOIN(absorb, STATE)(x, count, true, &sums);
+    }
+    const lane_map map = make_map((slice_lanes){run, item, v}, sums.max, sums.sum);
+    prepare_strip(map, x, count);
+    for (int row = 0; row < count; ++row) rows->values[row][v] = mapped(map, x, row);
+  }
+}
+
+NEVER_INLINE void map_by_rows(const slice_run* run, int64_t begin, int64_t end) {
+  unit_rows rows;
+  open_rows(run, &rows);
+  for (int64_t index = begin; index < end; ++index) {
+    const slice_item item = find_item(run, index);
+    load_rows(&rows, &item);
+    WITH_COUNT(&rows, map_columns, run, &item, &rows);
+    for (int row = 0; row < rows.count; ++row) {
+      const strip s = strip_of_row(&rows, &item, row);
+      store_slice_strip(&rows.along, &s, rows.values[row]);
+    }
+  }
+}
+
+static void map_range(const slice_run* run, int64_t begin, int64_t end, vec* held) {
+  lane_map maps[FO_UNIT_VECTORS];
+  for (int64_t index = begin; index < end; ++index) {
+    const slice_item item = find_item(run, index);
+    // The pieces of a unit share its maps.
+    if (index == begin || item.first_strip == 0) {
+      lane_sums sums[FO_UNIT_VECTORS];
+      if (held) {
+        (HOLDS_TERMS ? hold_terms : sum_item)(run, &item, held, sums);
+      } else if (!has_stats(run)) {
+        find_sums(run, index, &item, sums);
+      }
+      for (int v = 0; v < item.vectors; ++v) {
+        const lane_sums own = has_stats(run) ? (lane_sums){.sum = {0}} : sums[v];
+        maps[v] = make_map((slice_lanes){run, &item, v}, own.max, own.sum + own.lost);
+      }
+    }
+    map_item(run, &item, held, maps);
+  }
+}
+
+NEVER_INLINE void map_by_columns(slice_run* run, int64_t begin, int64_t end) {
+  const walk* w = &run->slices.walk;
+  const int64_t slices = fo_min(run->width, w->line->size);
+  const int64_t vectors =
+      run->held * (1 + TRAITS.from_result) * (w->across ? fo_ceil_div(slices, LANES) : slices);
+  vec few[VECTORS_ON_THE_STACK];
+  vec* held =
+      vectors > VECTORS_ON_THE_STACK ? aligned_alloc(sizeof(vec), vectors * sizeof(vec)) : few;
+  if (!held) {
+    atomic_store(&run->has_failed, true);
+    return;
+  }
+  map_range(run, begin, end, run->held ? held : NULL);
+  if (held != few) free(held);
 }
 
 static void map_items(int64_t begin, int64_t end, void* context) {
-  const slice_run* run = context;
-  for (int64_t index = begin; index < end; ++index) {
-    const slice_item item = find_item(run, index);
-    lane_sums sums[FO_UNIT_VECTORS];
-    lane_map maps[FO_UNIT_VECTORS];
-    if (!has_stats(run)) find_sums(run, index, &item, sums);
-    for (int v = 0; v < item.vectors; ++v) {
-      const lane_sums own = has_stats(run) ? (lane_sums){.sum = {0}} : sums[v];
-      maps[v] = make_map((slice_lanes){run, &item, v}, own.max, own.sum + own.lost);
-    }
-    map_item(&run->slices, &item, maps);
+  slice_run* run = context;
+  if (run->held && goes_by_rows(run)) {
+    map_by_rows(run, begin, end);
+  } else {
+    map_by_columns(run, begin, end);
   }
 }
 
-#ifdef MAPS_SHORT_SLICES
-// The operator's, if it defines that name: both passes in place, on slices that fit one strip.
-INLINE void map_short_slices(vec* values, int vectors, bool across);
-
-static void map_short_items(int64_t begin, int64_t end, void* context) {
-  const slice_run* run = context;
-  const slice_walk* w = &run->slices;
-  if (run->strips > 1) {
-    map_items(begin, end, context);
-    return;
-  }
-  for (int64_t index = begin; index < end; ++index) {
-    const slice_item item = find_item(run, index);
-    for (int slice = 0; slice < item.slices; slice += w->walk.across ? LANES : 1) {
-      const strip s = strip_of(&w->walk, &item, slice, 0);
-      slice_strip x;
-      load_slice_strip(w, &s, &x);
-      map_short_slices(x.values, s.vectors, w->walk.across);
-      store_slice_strip(w, &s, &x);
-    }
-  }
+bool KERNEL(OPERATOR)(const fo_slice_job* job) {
+  return run_items(job, HOLDS_TERMS ? FO_MOST_HELD_TERMS : FO_HELD_ELEMENTS, map_items);
 }
-
-bool KERNEL(OPERATOR)(const fo_slice_job* job) { return run_items(job, map_short_items); }
-#else
-bool KERNEL(OPERATOR)(const fo_slice_job* job) { return run_items(job, map_items); }
-#endif
 
 #endif

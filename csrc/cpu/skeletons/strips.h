@@ -13,76 +13,94 @@
 // A constant, so every test of a trait is decided at compile time.
 #define TRAITS JOIN(JOIN(fo, OPERATOR), op)
 
+// What stands for an element that is masked out, or past the end of its slice.
+#ifndef ABSENT
+#define ABSENT (TRAITS.from_result ? 0 : -INFINITY)
+#endif
+
 typedef struct {
   walk walk;
   real scale, factor;
 } slice_walk;
 
+// Where a strip is loaded to.
 typedef struct {
-  vec values[STRIP];    // the scores, or the forward result
-  vec upstream[STRIP];  // only with the forward result
-  vec kept[STRIP];      // only with a mask
+  vec* values;    // the scores, or the forward result
+  vec* upstream;  // only with the forward result
 } slice_strip;
 
 INLINE bool has(const slice_walk* w, int operand) { return fo_has(w->walk.operands, operand); }
 
+INLINE void apply_mask(const vec* kept, int vectors, vec* values, real dropped) {
+  EACH_VECTOR(k, vectors) values[k] = CHOOSE(kept[k] == 0, SPLAT(dropped), values[k]);
+}
+
 // The strip comes by value, so that a call with no options never works out their offsets.
-static void apply_options(const slice_walk* w, strip s, slice_strip* x) {
+static void apply_options(const slice_walk* w, strip s, slice_strip x) {
+  const int vectors = s.block.vectors;
   vec other[STRIP];
   if (has(w, FO_SCALE)) {
     read_strip(&w->walk, &s, FO_SCALE, other);
-    for (int k = 0; k < s.vectors; ++k) x->values[k] *= other[k];
+    EACH_VECTOR(k, vectors) x.values[k] *= other[k];
   }
   const vec scale = SPLAT(w->scale);
   if (has(w, FO_BIAS)) {
     read_strip(&w->walk, &s, FO_BIAS, other);
-    for (int k = 0; k < s.vectors; ++k) x->values[k] = fused(x->values[k], scale, other[k]);
+    EACH_VECTOR(k, vectors) x.values[k] = fused(x.values[k], scale, other[k]);
   } else if (w->scale != 1) {
-    for (int k = 0; k < s.vectors; ++k) x->values[k] *= scale;
+    EACH_VECTOR(k, vectors) x.values[k] *= scale;
   }
   if (!has(w, FO_MASK)) return;
-  read_strip(&w->walk, &s, FO_MASK, x->kept);
-  for (int k = 0; k < s.vectors; ++k) {
-    x->values[k] = CHOOSE(x->kept[k] != 0, x->values[k], SPLAT(TRAITS.from_result ? 0 : -INFINITY));
-    if (TRAITS.from_result) x->upstream[k] = CHOOSE(x->kept[k] != 0, x->upstream[k], SPLAT(0));
-  }
+  read_strip(&w->walk, &s, FO_MASK, other);
+  apply_mask(other, vectors, x.values, ABSENT);
+  if (TRAITS.from_result) apply_mask(other, vectors, x.upstream, 0);
 }
 
-INLINE void load_slice_strip(const slice_walk* w, const strip* s, slice_strip* x) {
-  read_strip(&w->walk, s, FO_INPUT, x->values);
-  if (TRAITS.from_result) read_strip(&w->walk, s, FO_UPSTREAM, x->upstream);
+INLINE void load_slice_strip(const slice_walk* w, const strip* s, slice_strip x) {
+  read_strip(&w->walk, s, FO_INPUT, x.values);
+  if (TRAITS.from_result) read_strip(&w->walk, s, FO_UPSTREAM, x.upstream);
   if (w->scale != 1 || has(w, FO_SCALE) || has(w, FO_BIAS) || has(w, FO_MASK))
     apply_options(w, *s, x);
-  if (!TRAITS.from_result) fill_strip(s, x->values, -INFINITY);
+  if (ABSENT != 0) fill_strip(s, x.values, ABSENT);
 }
 
-OUTLINE void apply_factor_and_mask(const slice_walk* w, strip s, slice_strip* x) {
-  vec factors[STRIP];
-  if (has(w, FO_FACTOR)) read_strip(&w->walk, &s, FO_FACTOR, factors);
-  const vec dropped = SPLAT(TRAITS.masks_to_minus_infinity ? -INFINITY : 0);
-  for (int k = 0; k < s.vectors; ++k) {
-    if (TRAITS.is_gradient) {
-      const vec factor = has(w, FO_FACTOR) ? factors[k] : SPLAT(w->factor);
-      // An entry of no weight has no gradient, even where the factor is infinite.
-      x->values[k] = CHOOSE(x->values[k] == 0, x->values[k], x->values[k] * factor);
-    }
-    if (has(w, FO_MASK)) x->values[k] = CHOOSE(x->kept[k] != 0, x->values[k], dropped);
+// An entry of no weight has no gradient, even where the factor is infinite.
+INLINE vec times_factor(vec gradient, vec factor) {
+  return CHOOSE(gradient == 0, gradient, gradient * factor);
+}
+
+OUTLINE void apply_factor_and_mask(const slice_walk* w, strip s, vec* values) {
+  const int vectors = s.block.vectors;
+  vec other[STRIP];
+  if (TRAITS.is_gradient && has(w, FO_FACTOR)) {
+    read_strip(&w->walk, &s, FO_FACTOR, other);
+    EACH_VECTOR(k, vectors) values[k] = times_factor(values[k], other[k]);
+  } else if (TRAITS.is_gradient && w->factor != 1) {
+    const vec factor = SPLAT(w->factor);
+    EACH_VECTOR(k, vectors) values[k] = times_factor(values[k], factor);
   }
+  if (!has(w, FO_MASK)) return;
+  read_strip(&w->walk, &s, FO_MASK, other);
+  apply_mask(other, vectors, values, TRAITS.masks_to_minus_infinity ? -INFINITY : 0);
 }
 
-INLINE void store_slice_strip(const slice_walk* w, const strip* s, slice_strip* x) {
-  if (w->factor != 1 || has(w, FO_FACTOR) || has(w, FO_MASK)) apply_factor_and_mask(w, *s, x);
-  write_strip(&w->walk, s, x->values);
+INLINE bool changes_results(const slice_walk* w) {
+  return w->factor != 1 || has(w, FO_FACTOR) || has(w, FO_MASK);
+}
+
+INLINE void store_slice_strip(const slice_walk* w, const strip* s, vec* values) {
+  if (changes_results(w)) apply_factor_and_mask(w, *s, values);
+  write_strip(&w->walk, s, values);
 }
 
 // The states, as in cuda/device/states.cuh. Each absorbs a strip, and unites a slice's lanes.
 
-INLINE void absorb_max_rest(slice_strip* x, int vectors, bool is_first, lane_sums* state) {
-  absorb_values(x->values, vectors, is_first, state);
+INLINE void absorb_max_rest(slice_strip x, int vectors, bool is_first, lane_sums* state) {
+  absorb_values(x.values, vectors, is_first, state);
 }
 
-INLINE void absorb_upstream_sum(slice_strip* x, int vectors, bool is_first, lane_sums* state) {
-  const vec sum = sum_of(x->upstream, vectors);
+INLINE void absorb_upstream_sum(slice_strip x, int vectors, bool is_first, lane_sums* state) {
+  const vec sum = sum_of(x.upstream, vectors);
   if (is_first) {
     state->sum = sum;
   } else {
@@ -94,10 +112,11 @@ INLINE lane_sums unite_upstream_sum(lane_sums own) {
   return (lane_sums){own.max, SPLAT(sum_of_lanes(own.sum + own.lost)), {0}};
 }
 
-INLINE void absorb_weighted_upstream_sum(slice_strip* x, int vectors, bool is_first,
+INLINE void absorb_weighted_upstream_sum(slice_strip x, int vectors, bool is_first,
                                          lane_sums* state) {
-  for (int k = 0; k < vectors; ++k) x->upstream[k] *= x->values[k];
-  absorb_upstream_sum(x, vectors, is_first, state);
+  vec products[STRIP];
+  EACH_VECTOR(k, vectors) products[k] = x.upstream[k] * x.values[k];
+  absorb_upstream_sum((slice_strip){.upstream = products}, vectors, is_first, state);
 }
 
 INLINE lane_sums unite_weighted_upstream_sum(lane_sums own) { return unite_upstream_sum(own); }

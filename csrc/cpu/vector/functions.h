@@ -31,57 +31,95 @@ INLINE vec choose(bits mask, vec yes, vec no) {
 
 INLINE vec magnitude(vec x) { return (vec)((bits)x << 1 >> 1); }
 
-INLINE vec clamped(vec top) { return CHOOSE(top > HIGHEST, SPLAT(HIGHEST), top); }
+INLINE vec clamped(vec top) { return smaller(top, SPLAT(HIGHEST)); }
 
 // What terms are taken against: see core/max_sum.h.
-INLINE vec finite_top(vec top) { return smaller(larger(top, SPLAT(-HIGHEST)), SPLAT(HIGHEST)); }
+INLINE vec finite_top(vec top) { return clamped(larger(top, SPLAT(-HIGHEST))); }
+
+INLINE vec lane_numbers(void) {
+  static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  vec lanes;
+  memcpy(&lanes, numbers, sizeof lanes);
+  return lanes;
+}
 
 // Sets the lanes from `count` on.
 INLINE vec filled(vec x, int count, real fill) {
-  static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  vec lane;
-  memcpy(&lane, numbers, sizeof lane);
-  return CHOOSE(lane < (real)count, x, SPLAT(fill));
+  return CHOOSE(lane_numbers() < (real)count, x, SPLAT(fill));
 }
 
-// exp(x) = power * (1 + the result), for x whose power of two is a normal number.
+// Vectors whose exponentials are taken step by step together. One's steps each wait for the last,
+// and a processor does not look far enough ahead to fill the gaps.
+enum { ABREAST = 4 };
+#define EACH_ABREAST _Pragma("GCC unroll 4") for (int i = 0; i < count; ++i)
+
+// exp(x) = power * (1 + excess), for x whose power of two is a normal number.
+INLINE void split_exponentials(const vec* x, int count, vec* power, vec* excess) {
+  // Of (exp(r) - 1 - r) / r^2. In fp32 they are a minimax fit, which saves a term.
+#if FO_REAL_BYTES == 4
+  static const real terms[] = {0x1.fffffep-2F, 0x1.5554bp-3F, 0x1.555674p-5F, 0x1.122776p-7F,
+                               0x1.6bec06p-10F};
+#else
+  static const real terms[] = {1. / 2,       1. / 6,        1. / 24,        1. / 120,
+                               1. / 720,     1. / 5040,     1. / 40320,     1. / 362880,
+                               1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800};
+#endif
+  enum { TERMS = sizeof terms / sizeof *terms };
+  vec whole[ABREAST];
+  vec rest[ABREAST];
+  EACH_ABREAST power[i] = fused(x[i], SPLAT(LOG2_E), SPLAT(ROUNDER + EXPONENT_BIAS));
+  EACH_ABREAST whole[i] = power[i] - (ROUNDER + EXPONENT_BIAS);
+  EACH_ABREAST rest[i] = fused(whole[i], SPLAT(-LN2_HIGH), x[i]);
+  EACH_ABREAST rest[i] = fused(whole[i], SPLAT(-LN2_LOW), rest[i]);
+  EACH_ABREAST excess[i] = SPLAT(terms[TERMS - 1]);
+#pragma GCC unroll 16
+  for (int k = TERMS - 2; k >= 0; --k)
+    EACH_ABREAST excess[i] = fused(excess[i], rest[i], SPLAT(terms[k]));
+  EACH_ABREAST excess[i] = fused(excess[i], rest[i] * rest[i], rest[i]);
+  EACH_ABREAST power[i] = (vec)((bits)power[i] << FRACTION_BITS);
+}
+
 INLINE vec split_exponential(vec x, vec* power) {
-  static const real inverse_factorials[] = {1,
-                                            1,
-                                            (real)(1. / 2),
-                                            (real)(1. / 6),
-                                            (real)(1. / 24),
-                                            (real)(1. / 120),
-                                            (real)(1. / 720),
-                                            (real)(1. / 5040),
-                                            (real)(1. / 40320),
-                                            (real)(1. / 362880),
-                                            (real)(1. / 3628800),
-                                            (real)(1. / 39916800),
-                                            (real)(1. / 479001600),
-                                            (real)(1. / 6227020800)};
-  enum { DEGREE = BY_WIDTH(7, 13) };
-  const vec shifted = fused(x, SPLAT(LOG2_E), SPLAT(ROUNDER));
-  const vec whole = shifted - ROUNDER;
-  const vec rest = fused(whole, SPLAT(-LN2_LOW), fused(whole, SPLAT(-LN2_HIGH), x));
-  // Two terms at a step, which halves the chain of dependent instructions.
-  const vec square = rest * rest;
-  vec series = SPLAT(0);
-#pragma GCC unroll 8
-  for (int k = DEGREE - 1; k >= 2; k -= 2) {
-    const vec pair = fused(SPLAT(inverse_factorials[k + 1]), rest, SPLAT(inverse_factorials[k]));
-    series = k + 1 == DEGREE ? pair : fused(series, square, pair);
-  }
-  *power = (vec)(((bits)shifted + EXPONENT_BIAS) << FRACTION_BITS);
-  return fused(series, square, rest);
+  vec excess;
+  split_exponentials(&x, 1, power, &excess);
+  return excess;
 }
 
 // For x up to about 0, or +inf. A result below the normal numbers becomes 0.
+INLINE vec joined_exponential(vec x, vec power, vec excess) {
+  const vec result = larger(fused(excess, power, power), x);  // +inf has given NaN
+  return CHOOSE(x < BY_WIDTH(-87.33F, -708.39), SPLAT(0), result);
+}
+
 INLINE vec exponential(vec x) {
   vec power;
   const vec excess = split_exponential(x, &power);
-  const vec result = CHOOSE(x == INFINITY, x, fused(excess, power, power));
-  return CHOOSE(x < BY_WIDTH(-87.33F, -708.39), SPLAT(0), result);
+  return joined_exponential(x, power, excess);
+}
+
+INLINE void few_exponentials(const vec* values, int count, vec top, vec* terms) {
+  vec x[ABREAST];
+  vec power[ABREAST];
+  vec excess[ABREAST];
+  EACH_ABREAST x[i] = values[i] - top;
+  split_exponentials(x, count, power, excess);
+  EACH_ABREAST terms[i] = joined_exponential(x[i], power[i], excess[i]);
+}
+
+NEVER_INLINE void many_exponentials(const vec* values, int count, vec top, vec* terms) {
+  int k = 0;
+  for (; k + ABREAST <= count; k += ABREAST) few_exponentials(values + k, ABREAST, top, terms + k);
+  if (count & 2) few_exponentials(values + k, 2, top, terms + k);
+  if (count & 1) few_exponentials(values + count - 1, 1, top, terms + count - 1);
+}
+
+// Of each value less `top`. It may work in place.
+INLINE void exponentials(const vec* values, int count, vec top, vec* terms) {
+  if (__builtin_constant_p(count) && count <= ABREAST) {
+    few_exponentials(values, count, top, terms);
+  } else {
+    many_exponentials(values, count, top, terms);
+  }
 }
 
 // log(1 + rest), where that sum is 0, a normal positive number, +inf or NaN.
@@ -114,19 +152,30 @@ INLINE vec hyperbolic_tangent(vec x) {
 }
 
 // A strip is the vectors that a kernel takes at once.
-enum { STRIP = 16 };
+enum { STRIP = 32 };
+
+// GCC would write out each such loop in full, which doubles the time to build.
+#define EACH_VECTOR(k, count) \
+  _Pragma("GCC unroll 2") for (int k = 0, end_##k = (count); (k) < end_##k; ++(k))
 
 INLINE vec largest_of(const vec* values, int count, vec floor) {
-  for (int k = 0; k < count; ++k) floor = larger(values[k], floor);
-  return clamped(floor);
+  vec tops[4] = {floor, floor, floor, floor};  // so that none waits for the one before
+  int k = 0;
+  for (; k + 4 <= count; k += 4) {
+    for (int i = 0; i < 4; ++i) tops[i] = larger(values[k + i], tops[i]);
+  }
+  floor = k > 0 ? larger(larger(tops[0], tops[1]), larger(tops[2], tops[3])) : floor;
+  for (; k < count; ++k) floor = larger(values[k], floor);
+  return floor;
 }
 
-// A whole strip pairwise, and a shorter one in fours, for less error than one after another.
+// Pairwise in sixteens, and then in fours, for less error than one after another.
 INLINE vec sum_of(const vec* values, int count) {
 #define FOUR_FROM(k) ((values[k] + values[(k) + 1]) + (values[(k) + 2] + values[(k) + 3]))
-  if (count == STRIP) return (FOUR_FROM(0) + FOUR_FROM(4)) + (FOUR_FROM(8) + FOUR_FROM(12));
   vec sum = SPLAT(0);
   int k = 0;
+  for (; k + 16 <= count; k += 16)
+    sum += (FOUR_FROM(k) + FOUR_FROM(k + 4)) + (FOUR_FROM(k + 8) + FOUR_FROM(k + 12));
   for (; k + 4 <= count; k += 4) sum += FOUR_FROM(k);
   for (; k < count; ++k) sum += values[k];
   return sum;

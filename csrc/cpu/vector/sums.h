@@ -46,14 +46,13 @@ INLINE lane_sums unite_max_rest(lane_sums own) {
 INLINE void absorb_values(const vec* values, int count, bool is_first, lane_sums* state) {
   vec terms[STRIP];
   vec top = is_first ? SPLAT(-INFINITY) : state->max;
-  for (int k = 0; k < count; ++k) {
+  EACH_VECTOR(k, count) {
     terms[k] = smaller(values[k], top);
     top = larger(values[k], top);
   }
   // The first of all meets -inf, and needs no exponential.
   if (is_first) terms[0] = larger(SPLAT(0), terms[0]);
-  const vec shift = finite_top(top);
-  for (int k = is_first; k < count; ++k) terms[k] = exponential(terms[k] - shift);
+  exponentials(terms + is_first, count - is_first, finite_top(top), terms + is_first);
   if (is_first) {
     *state = (lane_sums){top, sum_of(terms, count), {0}};
   } else {

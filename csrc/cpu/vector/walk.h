@@ -4,7 +4,7 @@
 
 #include "core/integers.h"
 #include "core/layout.h"
-#include "cpu/vector/access.h"
+#include "cpu/vector/blocks.h"
 #include "plan/tuning.h"
 
 // A strip's vectors follow each other along one slice, or `across` several: then each lane is a
@@ -12,9 +12,9 @@
 typedef struct {
   const fo_operands* operands;
   bool across;
-  int64_t lane_step[OPERANDS], vector_step[OPERANDS];
+  const fo_dim* line;  // that a unit's slices lie along: kept[0], or kept[1] if that is too short
+  block_steps steps[OPERANDS];
   int64_t strip_length, strips;  // along the axis
-  int64_t ahead;                 // bytes to prefetch
 } walk;
 
 typedef struct {
@@ -23,24 +23,62 @@ typedef struct {
 
 typedef struct {
   position start;
-  int vectors;
-  int lanes, last_lanes;  // that exist in each vector, and in the last
+  block block;
 } strip;
 
-static walk start_walk(const fo_operands* operands) {
+// Where input and output lie in different ways, a walk across transposes one of them.
+static bool lies_across(const fo_operands* operands) {
+  const int itemsize = fo_itemsize(operands->dtype[FO_INPUT]);
+  const fo_layout* layout = &operands->layout;
+  return fo_lies_across(layout) || (layout->kept[0].stride[FO_INPUT] == itemsize &&
+                                    layout->reduced[0].stride[FO_INPUT] > itemsize);
+}
+
+static void choose_direction(walk* w, int streams) {
+  const fo_layout* layout = &w->operands->layout;
+  const int64_t length = layout->reduced[0].size;
+  const bool is_short =
+      length * streams < fo_min(FO_SHORTEST_AXIS_ALONG, (int64_t)FO_FEWEST_AXIS_VECTORS * LANES);
+  const int64_t fewest_lanes = LANES / 4 + 1;
+  w->line = layout->kept;
+  if (is_short && layout->kept_count > 1 && w->line->size < fewest_lanes &&
+      layout->kept[1].size >= LANES)
+    ++w->line;
+  w->across = w->line->size >= fewest_lanes &&
+              (lies_across(w->operands) || (is_short && w->line->size >= fo_min(length, LANES)));
+}
+
+// Across, to a later unit if that many rows would stay in the cache, and else down the axis.
+static int64_t bytes_ahead(const walk* w, int operand) {
+  if (!w->across) return FO_PREFETCH_ALONG;
+  const block_steps* steps = &w->steps[operand];
+  const fo_layout* layout = &w->operands->layout;
+  const bool is_dense = steps->lane_step == steps->itemsize;
+  if (layout->reduced[0].size > FO_MOST_ROWS_AHEAD)
+    return steps->vector_step * (is_dense ? 1 : 2) * STRIP;
+  if (!is_dense) return steps->lane_step * 2 * LANES;
+  const bool has_next_line = w->line + 1 < layout->kept + layout->kept_count;
+  if (has_next_line && w->line->size * steps->itemsize < FO_PREFETCH_ALONG / 2)
+    return w->line[1].stride[operand];
+  return FO_PREFETCH_ACROSS;
+}
+
+// `streams` counts the inputs that have a value for each element, and might each be transposed.
+static void start_walk(walk* w, const fo_operands* operands, int streams) {
   const fo_dim* axis = &operands->layout.reduced[0];
-  const fo_dim* line = &operands->layout.kept[0];
-  walk w = {.operands = operands};
-  w.across = line->size > 2 && (fo_lies_across(&operands->layout) ||
-                                (axis->size < FO_SHORTEST_AXIS_ALONG && line->size > axis->size));
+  w->operands = operands;
+  choose_direction(w, streams);
+  w->strip_length = w->across ? STRIP : STRIP * LANES;
+  w->strips =
+      w->across ? fo_ceil_div(axis->size, STRIP) : fo_ceil_div(axis->size, (int64_t)STRIP * LANES);
   for (int i = 0; i < OPERANDS; ++i) {
-    w.lane_step[i] = (w.across ? line : axis)->stride[i];
-    w.vector_step[i] = axis->stride[i] * (w.across ? 1 : LANES);
+    if (!fo_has(operands, i)) continue;
+    w->steps[i] = (block_steps){.lane_step = (w->across ? w->line : axis)->stride[i],
+                                .vector_step = axis->stride[i] * (w->across ? 1 : LANES),
+                                .dtype = (int)operands->dtype[i],
+                                .itemsize = fo_itemsize(operands->dtype[i])};
+    w->steps[i].ahead = bytes_ahead(w, i);
   }
-  w.strip_length = w.across ? STRIP : STRIP * LANES;
-  w.ahead = w.across ? FO_PREFETCH_ACROSS : FO_PREFETCH_ALONG;
-  w.strips = fo_ceil_div(axis->size, w.strip_length);
-  return w;
 }
 
 INLINE position stepped(position from, const fo_dim* dim, int64_t count) {
@@ -60,18 +98,31 @@ INLINE position sought(position from, const fo_dim* dims, int count, int64_t ind
 }
 
 // A unit is up to `width` neighbouring slices of one line. Returns how many this one has.
-INLINE int find_unit(const fo_layout* layout, int width, int64_t unit, position* start) {
-  const int64_t length = layout->kept[0].size;
-  const int64_t line = layout->kept_count > 1 ? unit / fo_ceil_div(length, width) : 0;
-  const int64_t first = (line > 0 ? unit % fo_ceil_div(length, width) : unit) * width;
-  *start = sought((position){{0}}, layout->kept + 1, layout->kept_count - 1, line);
-  *start = stepped(*start, &layout->kept[0], first);
-  return (int)fo_min(length - first, width);
+INLINE int find_unit(const walk* w, int width, int64_t unit, position* start) {
+  const fo_layout* layout = &w->operands->layout;
+  const int outer = (int)(w->line - layout->kept) + 1;
+  *start = (position){{0}};
+  if (outer > 1) {
+    *start = stepped(*start, layout->kept, unit % layout->kept->size);
+    unit /= layout->kept->size;
+  }
+  if (outer < layout->kept_count) {
+    const int64_t units = fo_ceil_div(w->line->size, width);
+    *start = sought(*start, layout->kept + outer, layout->kept_count - outer, unit / units);
+    unit %= units;
+  }
+  *start = stepped(*start, w->line, unit * width);
+  return (int)fo_min(w->line->size - unit * width, width);
 }
 
-static int64_t count_units(const fo_layout* layout, int width) {
-  const int64_t length = layout->kept[0].size;
-  return length == 0 ? 0 : layout->slices / length * fo_ceil_div(length, width);
+static int64_t count_units(const walk* w, int width) {
+  const int64_t length = w->line->size;
+  return length == 0 ? 0 : w->operands->layout.slices / length * fo_ceil_div(length, width);
+}
+
+// Of a walk along. Short slices are finished together, and those that share memory go together.
+static int width_along(const walk* w, int64_t length) {
+  return lies_across(w->operands) ? LANES : (int)fo_clamp(FO_UNIT_ELEMENTS / length, 1, LANES);
 }
 
 // `slices` counts the lanes of a walk across.
@@ -80,55 +131,27 @@ INLINE strip find_strip(const walk* w, position segment, int64_t index, int slic
   const int length = (int)fo_min(axis->size - index * w->strip_length, w->strip_length);
   ASSUME(length > 0 && length <= (w->across ? STRIP : STRIP * LANES));
   if (index > 0) segment = stepped(segment, axis, index * w->strip_length);
-  if (w->across) return (strip){segment, length, slices, slices};
-  return (strip){segment, (length + LANES - 1) / LANES, LANES, (length - 1) % LANES + 1};
+  if (w->across) return (strip){segment, {length, slices, slices}};
+  return (strip){segment, block_along(length)};
 }
 
 INLINE char* address(const fo_operands* operands, const position* at, int operand) {
   return operands->data[operand] + at->offset[operand];
 }
 
-INLINE int lanes_in(const strip* s, int vector) {
-  return vector + 1 < s->vectors ? s->lanes : s->last_lanes;
-}
-
-// The usual case gets a loop of its own, with no choice in it.
 INLINE void read_strip(const walk* w, const strip* s, int operand, vec* values) {
-  const char* from = address(w->operands, &s->start, operand);
-  const int64_t lane_step = w->lane_step[operand];
-  const int64_t step = w->vector_step[operand];
-  const int dtype = (int)w->operands->dtype[operand];
-  if (is_native(lane_step, dtype) && s->last_lanes == LANES) {
-    for (int k = 0; k < s->vectors; ++k) {
-      values[k] = load_whole(from + k * step);
-      __builtin_prefetch(pointer((intptr_t)from + k * step + w->ahead));
-    }
-    return;
-  }
-  for (int k = 0; k < s->vectors; ++k)
-    values[k] = read_vector(from + k * step, lane_step, dtype, lanes_in(s, k));
+  read_block(address(w->operands, &s->start, operand), &w->steps[operand], s->block, values);
 }
 
 INLINE void write_strip(const walk* w, const strip* s, const vec* values) {
-  char* to = address(w->operands, &s->start, FO_OUTPUT);
-  const int64_t lane_step = w->lane_step[FO_OUTPUT];
-  const int64_t step = w->vector_step[FO_OUTPUT];
-  const int dtype = (int)w->operands->dtype[FO_OUTPUT];
-  if (is_native(lane_step, dtype) && s->last_lanes == LANES) {
-    for (int k = 0; k < s->vectors; ++k) {
-      memcpy(to + k * step, &values[k], sizeof(vec));
-      __builtin_prefetch(pointer((intptr_t)to + k * step + w->ahead), 1);
-    }
-    return;
-  }
-  for (int k = 0; k < s->vectors; ++k)
-    write_vector(to + k * step, lane_step, dtype, lanes_in(s, k), values[k]);
+  write_block(address(w->operands, &s->start, FO_OUTPUT), &w->steps[FO_OUTPUT], s->block, values);
 }
 
 // Sets the lanes past the end of a slice.
 INLINE void fill_strip(const strip* s, vec* values, real fill) {
-  if (s->last_lanes < s->lanes)
-    values[s->vectors - 1] = filled(values[s->vectors - 1], s->last_lanes, fill);
+  const block b = s->block;
+  if (b.last_lanes < b.lanes)
+    values[b.vectors - 1] = filled(values[b.vectors - 1], b.last_lanes, fill);
 }
 
 #endif

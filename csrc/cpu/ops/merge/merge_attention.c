@@ -5,7 +5,7 @@
 
 #include "core/integers.h"
 #include "core/merge_job.h"
-#include "cpu/vector/access.h"
+#include "cpu/vector/blocks.h"
 #include "cpu/vector/threads.h"
 
 enum { HEAD_VECTORS = 4, PARTS_ON_THE_STACK = 32 };
@@ -60,14 +60,18 @@ INLINE void write_lses(const merge_rows* r, const merge_place* at, vec lses) {
   write_vector(at->lse, at->lse_step, at->lse_dtype, r->rows, lses);
 }
 
+INLINE char* values_at(const merge_place* at, int row, int64_t first) {
+  return at->values + row * at->row_step + first * at->head_step;
+}
+
 INLINE vec read_values(const merge_place* at, int row, int64_t first, int64_t head) {
-  return read_vector(at->values + row * at->row_step + first * at->head_step, at->head_step,
-                     at->values_dtype, (int)fo_min(head - first, LANES));
+  return read_vector(values_at(at, row, first), at->head_step, at->values_dtype,
+                     (int)fo_min(head - first, LANES));
 }
 
 INLINE void write_values(const merge_place* at, int row, int64_t first, int64_t head, vec x) {
-  write_vector(at->values + row * at->row_step + first * at->head_step, at->head_step,
-               at->values_dtype, (int)fo_min(head - first, LANES), x);
+  write_vector(values_at(at, row, first), at->head_step, at->values_dtype,
+               (int)fo_min(head - first, LANES), x);
 }
 
 INLINE real log_of_base(const fo_merge_job* job) {
@@ -98,6 +102,14 @@ static vec weigh_parts(const merge_rows* r) {
   return top + log_of_one_plus(CHOOSE((sum >= 1) & (sum < 2), below, sum - 1)) / log_of_base(job);
 }
 
+INLINE void add_dense(const char* from, int64_t ahead, vec weight, vec* totals, int dtype) {
+  for (int64_t k = 0; k < HEAD_VECTORS; ++k) {
+    const char* own = from + k * LANES * fo_itemsize(dtype);
+    totals[k] = fused(weight, read_dense(own, LANES, dtype), totals[k]);
+    __builtin_prefetch(pointer((intptr_t)own + ahead));
+  }
+}
+
 INLINE void merge_values(const merge_rows* r, const merge_place* result, int row, int64_t first,
                          int vectors) {
   const int64_t head = r->job->head;
@@ -106,12 +118,9 @@ INLINE void merge_values(const merge_rows* r, const merge_place* result, int row
     if (part->lse[row] == -INFINITY) continue;
     const merge_place* at = &part->place;
     const vec weight = SPLAT(part->weight[row]);
-    if (vectors == HEAD_VECTORS && is_native(at->head_step, at->values_dtype)) {
-      const char* from = at->values + row * at->row_step + first * (int64_t)sizeof(real);
-      for (int64_t k = 0; k < HEAD_VECTORS; ++k) {
-        totals[k] = fused(weight, load_whole(from + k * sizeof(vec)), totals[k]);
-        __builtin_prefetch(pointer((intptr_t)(from + k * sizeof(vec)) + at->row_step));
-      }
+    if (vectors == HEAD_VECTORS && at->head_step == fo_itemsize(at->values_dtype)) {
+      const char* from = values_at(at, row, first);
+      WITH_DTYPE(at->values_dtype, add_dense, from, at->row_step, weight, totals);
       continue;
     }
     for (int64_t k = 0; k < vectors; ++k) {
@@ -136,21 +145,36 @@ static void merge_forward(const merge_rows* r) {
   write_lses(r, &result, lses);
 }
 
+INLINE block_steps steps_of(const merge_place* at) {
+  return (block_steps){at->head_step, at->head_step * LANES, at->row_step, at->values_dtype,
+                       fo_itemsize(at->values_dtype)};
+}
+
 // Writes the gradient of a part's values, and finds each row's product with the upstream gradient.
 static void differentiate_values(const merge_rows* r, const merge_place* upstream, int index) {
   const fo_merge_job* job = r->job;
   const merge_place gradient = locate(r, &job->gradients, index);
   merge_part* part = &r->parts[index];
+  const block_steps of_pulls = steps_of(upstream);
+  const block_steps of_values = steps_of(&part->place);
+  const block_steps of_gradient = steps_of(&gradient);
   part->dot = SPLAT(0);
   for (int row = 0; row < r->rows; ++row) {
     const bool is_empty = part->lse[row] == -INFINITY;
+    const real weight = part->weight[row];
     vec dot = SPLAT(0);
-    for (int64_t first = 0; first < job->head; first += LANES) {
-      const vec pull = is_empty ? SPLAT(0) : read_values(upstream, row, first, job->head);
-      if (job->gradients.has_lse && !is_empty)
-        dot = fused(pull, read_values(&part->place, row, first, job->head), dot);
-      if (job->gradients.has_values)
-        write_values(&gradient, row, first, job->head, pull * part->weight[row]);
+    for (int64_t first = 0; first < job->head; first += (int64_t)STRIP * LANES) {
+      const block b = block_along(job->head - first);
+      vec pulls[STRIP];
+      vec values[STRIP];
+      if (!is_empty) read_block(values_at(upstream, row, first), &of_pulls, b, pulls);
+      if (job->gradients.has_lse && !is_empty) {
+        read_block(values_at(&part->place, row, first), &of_values, b, values);
+        EACH_VECTOR(k, b.vectors) dot = fused(pulls[k], values[k], dot);
+      }
+      if (!job->gradients.has_values) continue;
+      EACH_VECTOR(k, b.vectors) values[k] = is_empty ? SPLAT(0) : pulls[k] * weight;
+      write_block(values_at(&gradient, row, first), &of_gradient, b, values);
     }
     part->dot[row] = sum_of_lanes(dot);
   }

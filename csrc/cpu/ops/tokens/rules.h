@@ -12,20 +12,20 @@ typedef real fo_real;
 #define fo_exp exp
 #define fo_inverse(x) (1 / (x))
 #define fo_product(a, b) ((a) * (b))
+// As in a vector, since forward and backward must give a target the same score to the last bit.
+#undef tanh
+#define tanh(x) hyperbolic_tangent(SPLAT(x))[0]
 #define fo_read_index fo_load_index
 
 INLINE real fo_read(const char* from, int dtype) {
-  real value;
-  if (dtype != REAL_DTYPE) return read_converted(from, 0, dtype, 1)[0];
-  memcpy(&value, from, sizeof value);
-  return value;
+  return WITH_DTYPE(dtype, read_repeated, from)[0];
 }
 
 INLINE void fo_write(char* to, int dtype, real value) {
   if (dtype == REAL_DTYPE) {
     memcpy(to, &value, sizeof value);
   } else {
-    write_converted(to, 0, dtype, 1, SPLAT(value));
+    write_converted(to, fo_itemsize(dtype), dtype, 1, SPLAT(value));
   }
 }
 
