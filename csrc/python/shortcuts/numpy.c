@@ -4,9 +4,14 @@
 // Never released: another thread may be inside one of the old ones.
 static PyObject *array_type, *capsule_of, *new_array;
 
+static bool is_array(PyObject* object) {
+  const PyObject* type = (PyObject*)Py_TYPE(object);
+  return type == array_type;
+}
+
 // The array, and not the capsule, keeps the memory.
 static bool view(PyObject* object, fo_tensor* tensor) {
-  if ((PyObject*)Py_TYPE(object) != array_type) return false;
+  if (!is_array(object)) return false;
   PyObject* capsule = PyObject_CallFunctionObjArgs(capsule_of, object, NULL);
   const bool viewed = capsule && fo_view(capsule, "an array", tensor);
   Py_XDECREF(capsule);
@@ -25,9 +30,7 @@ static PyObject* empty(const fo_tensor* like) {
   return array;
 }
 
-const fo_library* fo_numpy_for(PyObject* object) {
-  return (PyObject*)Py_TYPE(object) == array_type ? &numpy : NULL;
-}
+const fo_library* fo_numpy_for(PyObject* object) { return is_array(object) ? &numpy : NULL; }
 
 FO_FASTCALL(fo_py_bind_numpy) {
   (void)module;
