@@ -2,9 +2,11 @@
 #ifndef FUSEDOPS_CPU_OPS_SUMS_TILES_H
 #define FUSEDOPS_CPU_OPS_SUMS_TILES_H
 
+#include "core/integers.h"
 #include "cpu/ops/sums/terms.h"
 #include "plan/sums/dims.h"
 #include "plan/sums/tuning.h"
+#include "plan/tuning.h"
 
 enum { TILE_VECTORS = FO_LONGEST_HELD_SLICE(FO_REAL_BYTES == 8) / LANES };
 
@@ -15,7 +17,7 @@ typedef struct {
   bool goes_down;         // a strip has a vector of each row, since the line is short
   int vectors, height;    // of a whole tile
   int row_pitch, totals;  // of the vectors of its sums
-  int64_t vector_step[FO_SUM_OPERANDS];
+  block_steps steps[FO_SUM_OPERANDS];
 } tiling;
 
 typedef struct {
@@ -38,27 +40,27 @@ static tiling choose_tiling(const fo_sum_job* job, fo_dim_list* list) {
   const int row_totals = t.sums_line ? 1 : t.vectors;
   t.row_pitch = t.sums_rows ? 0 : row_totals;
   t.totals = row_totals * (t.sums_rows ? 1 : t.height);
-  for (int i = 0; i < FO_SUM_OPERANDS; ++i)
-    t.vector_step[i] = t.goes_down ? t.rows.stride[i] : t.line.stride[i] * LANES;
+  for (int i = 0; i < FO_SUM_OPERANDS; ++i) {
+    t.steps[i] =
+        (block_steps){.lane_step = t.line.stride[i],
+                      .vector_step = t.goes_down ? t.rows.stride[i] : t.line.stride[i] * LANES,
+                      .ahead = FO_PREFETCH_ALONG,
+                      .dtype = (int)job->operands.dtype[i],
+                      .itemsize = fo_itemsize(job->operands.dtype[i])};
+  }
   return t;
 }
 
 // The one that starts at a row and at a vector of the line.
 INLINE void find_term_strip(const tiling* t, const tile* own, int row, int vector, term_strip* s) {
   const int left = own->length - vector * LANES;
-  s->job = t->job, s->lane_step = t->line.stride, s->vector_step = t->vector_step;
+  s->job = t->job, s->steps = t->steps;
   for (int i = 0; i < FO_SUM_OPERANDS; ++i) {
     s->at[i] = pointer((intptr_t)own->at[i] + row * t->rows.stride[i] +
                        (int64_t)vector * LANES * t->line.stride[i]);
   }
-  if (t->goes_down) {
-    s->vectors = own->height;
-    s->lanes = s->last_lanes = (int)fo_min(left, LANES);
-  } else {
-    s->vectors = (int)fo_min(fo_ceil_div(left, LANES), STRIP);
-    s->lanes = LANES;
-    s->last_lanes = (int)fo_min(left - (s->vectors - 1) * LANES, LANES);
-  }
+  const int lanes = (int)fo_min(left, LANES);
+  s->block = t->goes_down ? (block){own->height, lanes, lanes} : block_along(left);
 }
 
 INLINE void add_terms(const vec* terms, int count, vec* restrict sums, int pitch) {
@@ -83,7 +85,7 @@ static void add_rows(const tiling* t, const tile* own, int row, vec* sums) {
       find_term_strip(t, own, row, vector, &s);
       upstream_terms(&s, terms);
       drop_absent(&s, terms);
-      add_terms(terms, s.vectors, norms, t->goes_down);
+      add_terms(terms, s.block.vectors, norms, t->goes_down);
     }
     for (int k = 0; k < slices; ++k) norms[k] = SPLAT(sum_of_lanes(norms[k]));
     found.first = (const char*)norms;
@@ -91,7 +93,7 @@ static void add_rows(const tiling* t, const tile* own, int row, vec* sums) {
   for (int vector = 0; vector * LANES < own->length; vector += vectors_apart) {
     find_term_strip(t, own, row, vector, &s);
     make_terms(&s, found, terms);
-    add_terms(terms, s.vectors, sums + (t->sums_line ? 0 : vector),
+    add_terms(terms, s.block.vectors, sums + (t->sums_line ? 0 : vector),
               t->goes_down ? t->row_pitch : !t->sums_line);
   }
 }
@@ -102,15 +104,18 @@ static void add_tile(const tiling* t, const tile* own, vec* sums) {
 }
 
 static void write_totals(const tiling* t, const tile* own, const vec* sums) {
-  const int dtype = (int)t->job->operands.dtype[FO_SUM_TOTAL];
-  const int64_t step = t->line.stride[FO_SUM_TOTAL];
+  block_steps steps = t->steps[FO_SUM_TOTAL];
+  steps.vector_step = steps.lane_step * LANES;
   const vec factor = SPLAT(t->job->factor);
   for (int row = 0; row < (t->sums_rows ? 1 : own->height); ++row, sums += t->row_pitch) {
     char* to = own->at[FO_SUM_TOTAL] + row * t->rows.stride[FO_SUM_TOTAL];
-    if (t->sums_line) write_vector(to, 0, dtype, 1, times(SPLAT(sum_of_lanes(*sums)), factor));
-    for (int first = 0; !t->sums_line && first < own->length; first += LANES) {
-      write_vector(to + first * step, step, dtype, (int)fo_min(own->length - first, LANES),
-                   times(sums[first / LANES], factor));
+    if (t->sums_line)
+      write_vector(to, 0, steps.dtype, 1, times(SPLAT(sum_of_lanes(*sums)), factor));
+    for (int first = 0; !t->sums_line && first < own->length; first += STRIP * LANES) {
+      const block b = block_along(own->length - first);
+      vec totals[STRIP];
+      EACH_VECTOR(k, b.vectors) totals[k] = times(sums[first / LANES + k], factor);
+      write_block(to + first * steps.lane_step, &steps, b, totals);
     }
   }
 }
