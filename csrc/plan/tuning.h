@@ -216,6 +216,8 @@ enum {
   // Between its passes a unit is held, converted. It is narrowed to this many elements if it can
   // be.
   FO_HELD_ELEMENTS = 1 << 14,
+  // In a job too large for the caches, longer runs of memory gain more than that.
+  FO_LARGE_JOBS_UNIT = 1 << 17,
   // Up to about the size of L2, holding its exponentials is cheaper than taking them again,
   FO_MOST_HELD_TERMS = 1 << 19,
   // unless there are so few units that they are better cut into pieces.
@@ -228,6 +230,7 @@ enum {
   FO_PREFETCH_ACROSS = 512,
   // On a longer axis across, what lies that far along the line would leave L2 before it is used.
   FO_MOST_ROWS_AHEAD = 128,
+  FO_PREFETCH_NEAR = 128,
   // A token's own arithmetic costs about as much as this many logits.
   FO_LOGITS_FOR_A_TOKEN = 16,
 };

@@ -1,4 +1,4 @@
-// The skeleton of an operator that writes a value for each element: see map_steps.h.
+// The skeleton of an operator that writes a value for each element: see strips.h and map_steps.h.
 #ifndef FUSEDOPS_CPU_SKELETONS_MAP_H
 #define FUSEDOPS_CPU_SKELETONS_MAP_H
 
@@ -7,11 +7,11 @@
 
 enum { VECTORS_ON_THE_STACK = (16 << 10) / sizeof(vec) };
 
-// Runs the statement on each strip, in the order of memory.
+// In the order of memory.
 #define FOR_EACH_STRIP(w, item, column, index)                                        \
   for (int outer = 0; outer < ((w)->across ? 1 : (item)->slices); ++outer)            \
     for (int64_t index = (item)->first_strip; (index) < (item)->end_strip; ++(index)) \
-      for (int column = outer; (column) < outer + (item)->vectors; ++(column))
+      for (int(column) = outer; (column) < outer + (item)->vectors; ++(column))
 
 static void hold_terms(const slice_run* run, const slice_item* item, vec* held, lane_sums* sums) {
   const walk* w = &run->slices.walk;

@@ -43,15 +43,24 @@ INLINE lane_sums take_terms(vec* values, int64_t count, bool across) {
   vec max = largest_of(values, (int)count, SPLAT(-INFINITY));
   if (!across) max = SPLAT(largest_lane(max));
   const vec top = finite_top(max);
-  lane_sums sums = {.sum = {0}};
+  lane_sums below = {.sum = {0}};  // the terms of 1 are counted apart, or they would swallow digits
+  bits counted = {0};
   for (int64_t first = 0; first < count; first += STRIP) {
     const int vectors = (int)fo_min(count - first, STRIP);
     vec* terms = values + first;
+    vec small[STRIP];
     exponentials(terms, vectors, top, terms);
-    absorb_upstream_sum((slice_strip){.upstream = terms}, vectors, first == 0, &sums);
+    EACH_VECTOR(k, vectors) {
+      small[k] = CHOOSE(terms[k] == 1, SPLAT(0), terms[k]);
+      counted -= (bits)(terms[k] == 1);
+    }
+    absorb_upstream_sum((slice_strip){.upstream = small}, vectors, first == 0, &below);
   }
-  const vec sum = across ? sums.sum + sums.lost : SPLAT(sum_of_lanes(sums.sum + sums.lost));
-  return (lane_sums){max, CHOOSE(max == top, sum - 1, sum), {0}};
+  // Exact, since no column is longer than ROUNDER.
+  vec ones = (vec)((bits)SPLAT(ROUNDER) + counted) - ROUNDER;
+  vec rest = below.sum + below.lost;
+  if (!across) ones = SPLAT(sum_of_lanes(ones)), rest = SPLAT(sum_of_lanes(rest));
+  return (lane_sums){max, rest + larger(ones - 1, SPLAT(0)), {0}};
 }
 
 INLINE vec mapped(lane_map map, slice_strip x, int k) {

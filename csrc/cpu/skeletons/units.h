@@ -169,20 +169,21 @@ INLINE int width_for(int64_t elements, int64_t length, int narrowest) {
 // `most_held` elements.
 INLINE void shape_units(slice_run* run, int64_t length, int64_t most_held) {
   const walk* w = &run->slices.walk;
+  const int64_t total = length * w->operands->layout.slices;
   if (!w->across) {
     run->width = width_along(w, length);
   } else if (lies_across(w->operands)) {
-    run->width = width_for(FO_HELD_ELEMENTS, length, FO_NARROWEST_UNIT);
+    const int64_t wanted = fo_clamp(total / FO_ENOUGH_ITEMS, FO_HELD_ELEMENTS, FO_LARGE_JOBS_UNIT);
+    run->width = width_for(wanted, length, FO_NARROWEST_UNIT);
   } else {
     run->width = width_for(FO_TRANSPOSED_ELEMENTS, length, LANES);
   }
   const int64_t elements = length * (w->across ? run->width : fo_min(run->width, w->line->size));
   if (run->strips > 0 && elements <= most_held &&
-      (elements < 2 * FO_PARALLEL_GRAIN || count_units(w, run->width) >= FO_FEWEST_HELD_UNITS)) {
+      (elements / FO_PARALLEL_GRAIN < 2 || count_units(w, run->width) >= FO_FEWEST_HELD_UNITS)) {
     run->held = w->across ? length : fo_ceil_div(length, LANES);
   } else if (w->across && lies_across(w->operands)) {
     // Wide, but not so wide that a small job spends its time on merging pieces.
-    const int64_t total = length * w->operands->layout.slices;
     run->width = width_for(total / FO_FEWEST_HELD_UNITS, length, FO_NARROWEST_UNIT);
   }
 }

@@ -33,7 +33,8 @@ INLINE vec widen_16_bits(halves x, int dtype) {
 INLINE halves narrow_to_16_bits(vec x, int dtype) {
   if (dtype == FO_F16) return narrow_halves(x);
   const bits rounded = (bits)x + 0x7fff + ((bits)x >> 16 & 1);
-  return upper_halves(rounded | (bits)(x != x));  // all ones is a NaN
+  const bits is_nan = (bits)(x != x);     // NOLINT(misc-redundant-expression)
+  return upper_halves(rounded | is_nan);  // all ones is a NaN
 }
 #endif
 

@@ -62,7 +62,7 @@ INLINE bool is_transposed(const block_steps* in, block b, int first) {
          4 * (b.vectors - first) > LANES;
 }
 
-#define EACH_LANE(i) _Pragma("GCC unroll 16") for (int i = 0; (i) < LANES; ++(i))
+#define EACH_LANE(i) _Pragma("GCC unroll 16") for (int(i) = 0; (i) < LANES; ++(i))
 
 INLINE void transpose(vec* square) {
 #pragma GCC unroll 4

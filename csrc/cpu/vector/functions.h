@@ -156,7 +156,7 @@ enum { STRIP = 32 };
 
 // GCC would write out each such loop in full, which doubles the time to build.
 #define EACH_VECTOR(k, count) \
-  _Pragma("GCC unroll 2") for (int k = 0, end_##k = (count); (k) < end_##k; ++(k))
+  _Pragma("GCC unroll 2") for (int(k) = 0, end_##k = (count); (k) < end_##k; ++(k))
 
 INLINE vec largest_of(const vec* values, int count, vec floor) {
   vec tops[4] = {floor, floor, floor, floor};  // so that none waits for the one before

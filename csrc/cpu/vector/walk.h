@@ -48,15 +48,12 @@ static void choose_direction(walk* w, int streams) {
               (lies_across(w->operands) || (is_short && w->line->size >= fo_min(length, LANES)));
 }
 
-// Across, to a later unit if that many rows would stay in the cache, and else down the axis.
 static int64_t bytes_ahead(const walk* w, int operand) {
   if (!w->across) return FO_PREFETCH_ALONG;
   const block_steps* steps = &w->steps[operand];
   const fo_layout* layout = &w->operands->layout;
-  const bool is_dense = steps->lane_step == steps->itemsize;
-  if (layout->reduced[0].size > FO_MOST_ROWS_AHEAD)
-    return steps->vector_step * (is_dense ? 1 : 2) * STRIP;
-  if (!is_dense) return steps->lane_step * 2 * LANES;
+  if (layout->reduced[0].size > FO_MOST_ROWS_AHEAD) return FO_PREFETCH_NEAR;
+  if (steps->lane_step != steps->itemsize) return steps->lane_step * 2 * LANES;
   const bool has_next_line = w->line + 1 < layout->kept + layout->kept_count;
   if (has_next_line && w->line->size * steps->itemsize < FO_PREFETCH_ALONG / 2)
     return w->line[1].stride[operand];

@@ -60,11 +60,11 @@ static void open_tokens(token_group* g) {
   const fo_rules* r = g->rules;
   read_indices(r, token_address(g, FO_INDEX), g->walk->line->stride[FO_INDEX],
                r->extras.picks > 0 ? g->count : 0, &g->targets);
-  g->tokens = (lane_token){
-      .scale = r->has[FO_TOKEN_SCALE] ? read_tokens(g, FO_TOKEN_SCALE, 0) : SPLAT(r->scale),
-      .weight = SPLAT(1),
-      .counted = (g->targets.is_padding == 0) & (lane_numbers() < (real)g->count),
-      .classes = SPLAT(r->class_count)};
+  // Field by field: to clear a whole struct first takes as long as a few classes do.
+  g->tokens.scale = r->has[FO_TOKEN_SCALE] ? read_tokens(g, FO_TOKEN_SCALE, 0) : SPLAT(r->scale);
+  g->tokens.weight = SPLAT(1);
+  g->tokens.counted = (g->targets.is_padding == 0) & (lane_numbers() < (real)g->count);
+  g->tokens.classes = SPLAT(r->class_count);
   if (!r->is_loss || !r->has[FO_CLASS_WEIGHT]) return;
   real weights[LANES];
   for (int i = 0; i < LANES; ++i) {
@@ -85,7 +85,7 @@ typedef struct {
   vec is_kept;  // 1 where it is here and not masked out, else 0
 } lane_targets;
 
-static lane_targets read_targets(const token_group* g) {
+INLINE lane_targets read_targets(const token_group* g) {
   const fo_rules* r = g->rules;
   lane_targets t = {.logit = WITH_DTYPE(r->dtype[FO_LOGITS], read_at_targets_of, g, FO_LOGITS),
                     .is_kept = g->targets.is_here};
@@ -97,11 +97,14 @@ static lane_targets read_targets(const token_group* g) {
 INLINE int columns_of(const token_group* g) { return g->walk->across ? 1 : g->count; }
 
 INLINE token_column column_of(const token_group* g, int i) {
-  return (token_column){.walk = g->walk,
-                        .rules = g->rules,
-                        .start = stepped(g->start, g->walk->line, i),
-                        .count = g->walk->across ? g->count : 1,
-                        .scale = g->walk->across ? g->tokens.scale : SPLAT(g->tokens.scale[i])};
+  token_column c;
+  c.walk = g->walk;
+  c.rules = g->rules;
+  c.start = g->walk->across ? g->start : stepped(g->start, g->walk->line, i);
+  c.count = g->walk->across ? g->count : 1;
+  c.target_strip = c.target_vector = (bits){0};
+  c.scale = g->walk->across ? g->tokens.scale : SPLAT(g->tokens.scale[i]);
+  return c;
 }
 
 // The same, for a sum that leaves the targets out.

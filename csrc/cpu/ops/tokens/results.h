@@ -5,8 +5,7 @@
 #include "cpu/ops/tokens/groups.h"
 
 // As fo_target_score and fo_masked_target_score.
-INLINE vec score_targets(const token_group* g, lane_token_state* others) {
-  const lane_targets t = read_targets(g);
+INLINE vec score_targets(const token_group* g, lane_targets t, lane_token_state* others) {
   if (g->rules->smooths)
     others->mass -= CHOOSE(t.is_kept != g->targets.is_here, g->tokens.weight, SPLAT(0));
   const vec score = CHOOSE(t.is_kept != 0, t.score, SPLAT(-INFINITY));
@@ -58,8 +57,9 @@ static void write_later_logprobs(const token_group* g, vec max, vec norm) {
 // Also gives what the group adds to a mean or a sum.
 static void write_results(const token_group* g, double* totals) {
   const fo_rules* r = g->rules;
+  const lane_targets targets = read_targets(g);
   lane_token_state others = sum_group(g);
-  const vec score = score_targets(g, &others);
+  const vec score = score_targets(g, targets, &others);
   const lane_token_stats stats = lane_add_target(r, g->tokens, others, score);
   const lane_token_logs logs = lane_take_logs(stats);
   if (r->has[FO_TOKEN_STATS]) {

@@ -55,8 +55,7 @@ INLINE void load_token_strip(const token_column* c, int64_t index, token_strip* 
   }
   if (r->extras.scale_gradient) memcpy(x->logits, x->scores, vectors * sizeof(vec));
   if (r->softcap != 0) {
-    EACH_VECTOR(k, vectors)
-    x->scores[k] = scores_of(r, scale, x->scores[k], &x->slopes[k]);
+    EACH_VECTOR(k, vectors) { x->scores[k] = scores_of(r, scale, x->scores[k], &x->slopes[k]); }
   } else if (is_scaled(r)) {
     EACH_VECTOR(k, vectors) x->scores[k] = lane_scaled_score(scale, x->scores[k]);
   }
@@ -90,8 +89,9 @@ INLINE lane_token_state sum_strip(const token_column* c, int64_t index, token_st
   exponentials(x->scores, vectors, state.max, terms);
   state.sum = sum_of(terms, vectors);
   if (c->rules->entropy) {
-    EACH_VECTOR(k, vectors)
-    state.moment = fused(terms[k], lane_finite_distance(x->scores[k] - state.max), state.moment);
+    EACH_VECTOR(k, vectors) {
+      state.moment = fused(terms[k], lane_finite_distance(x->scores[k] - state.max), state.moment);
+    }
   } else if (c->rules->smooths) {
     EACH_VECTOR(k, vectors) {
       const vec distance = x->scores[k] - state.max;
@@ -149,16 +149,16 @@ static vec differentiate_column(const token_column* c, lane_token_map map, vec c
       gradients[k] += later[index * STRIP + k];
       later[index * STRIP + k] = SPLAT(0);
     }
-    EACH_VECTOR(k, r->smooths ? vectors : 0)
-    gradients[k] = lane_smoothed(&map, gradients[k], x.weights[k]);
+    EACH_VECTOR(k, r->smooths ? vectors : 0) {
+      gradients[k] = lane_smoothed(&map, gradients[k], x.weights[k]);
+    }
     EACH_VECTOR(k, r->softcap != 0 ? vectors : 0) gradients[k] *= x.slopes[k];
     if (r->extras.scale_gradient) {
       vec sum = SPLAT(0);
       EACH_VECTOR(k, vectors) sum += lane_scale_term(gradients[k], x.logits[k]);
       add_to_sums(&of_scale, sum);
     }
-    EACH_VECTOR(k, vectors)
-    gradients[k] = CHOOSE(counted == 0, SPLAT(0), gradients[k] * scale);
+    EACH_VECTOR(k, vectors) { gradients[k] = CHOOSE(counted == 0, SPLAT(0), gradients[k] * scale); }
     if (r->has[FO_CLASS_MASK]) mask_strip(&x, gradients, 0);
     if (r->has[FO_GRADIENT]) write_strip(c->walk, &x.strip, gradients);
   }
