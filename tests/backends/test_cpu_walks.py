@@ -78,6 +78,12 @@ def test_a_few_rows_across(cpu, name, rows):
     check(name, x, 1, scale=random((75,), grad=False), bias=bias, mask=kept(rows, 75))
 
 
+@pytest.mark.parametrize("name", OPERATORS)
+def test_short_rows_on_a_short_line(cpu, name):
+    check(name, random((35, 3, 22)), 2, bias=random((35, 1, 22)), mask=kept(35, 3, 22))
+    check_stats(random((35, 4, 22))[:, 1:], torch.randint(22, (35, 3, 2)))
+
+
 @pytest.mark.parametrize("shape", [(35, 7, 2), (2, 35, 7, 3), (3, 200, 2), (3, 200, 4)], ids=str)
 def test_a_few_slices_to_a_line(cpu, shape):
     for name, dtype in zip(OPERATORS, DTYPES[1:], strict=True):

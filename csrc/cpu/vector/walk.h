@@ -41,8 +41,8 @@ static void choose_direction(walk* w, int streams) {
       length * streams < fo_min(FO_SHORTEST_AXIS_ALONG, (int64_t)FO_FEWEST_AXIS_VECTORS * LANES);
   const int64_t fewest_lanes = LANES / 4 + 1;
   w->line = layout->kept;
-  if (is_short && layout->kept_count > 1 && w->line->size < fewest_lanes &&
-      layout->kept[1].size >= LANES)
+  const int64_t enough = lies_across(w->operands) ? fewest_lanes : LANES;
+  if (is_short && layout->kept_count > 1 && w->line->size < enough && layout->kept[1].size >= LANES)
     ++w->line;
   w->across = w->line->size >= fewest_lanes &&
               (lies_across(w->operands) || (is_short && w->line->size >= fo_min(length, LANES)));
