@@ -101,6 +101,11 @@ def test_units_that_are_held_on_the_heap(cpu, name, shape, dim):
     check(name, random(shape), dim, scale=0.5)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_ties_for_the_maximum(cpu, dim):
+    check("softmax", torch.randint(-20, 1, (100, 101)).float().requires_grad_(), dim)
+
+
 def test_special_values_among_held_terms(cpu):
     x = random((5, 1100), grad=False)
     x[0], x[1, :600], x[2, 700], x[3, 900] = -torch.inf, -torch.inf, torch.inf, torch.nan

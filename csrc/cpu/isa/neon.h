@@ -18,7 +18,13 @@ INLINE vec larger(vec x, vec other) { return NEON(vbslq)(NEON(vcgtq)(x, other), 
 INLINE vec smaller(vec x, vec other) { return NEON(vminq)(x, other); }
 
 INLINE real largest_lane(vec x) { return NEON(vmaxvq)(x); }
-INLINE real sum_of_lanes(vec x) { return NEON(vaddvq)(x); }
+
+// Not vaddvq, which GCC 12 reorders: it takes a constant that was added to each lane out of the
+// sum.
+INLINE real sum_of_lanes(vec x) {
+  x = NEON(vpaddq)(x, x);
+  return BY_WIDTH(NEON(vpaddq)(x, x), x)[0];
+}
 
 #if FO_REAL_BYTES == 4
 INLINE vec widen_halves(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
