@@ -51,7 +51,9 @@ static void place_dims(fo_line_plan* p, fo_dim_list* list, int teams) {
 
 static void share_out(fo_line_plan* p, fo_dim_list* list, int64_t resident,
                       const fo_plan_request* request) {
-  const int64_t threads = fo_clamp(request->threads ? request->threads : FO_MAX_THREADS,
+  const bool is_in_slice = p->operand[FO_SUM_NORM].form == FO_ONE_ELEMENT;
+  const int usual = is_in_slice ? FO_THREADS_ALONG_SLICES : FO_MAX_THREADS;
+  const int64_t threads = fo_clamp(request->threads ? request->threads : usual,
                                    fo_max(p->lanes, FO_WARP), FO_MAX_THREADS);
   const int teams = (int)fo_floor_pow2(threads / p->lanes);
   const int inner = fo_innermost_dim(list);
@@ -182,7 +184,7 @@ bool fo_plan_lines(const fo_sum_job* job, const fo_limits* limits, const fo_plan
                    "a gradient needs 2^31 blocks or more: expected fewer");
   }
   p->grid.shared_bytes = (p->grid.threads * pack + 2 * FO_MAX_THREADS / FO_WARP) * itemsize;
-  p->ahead = request->resident_tiles ? request->resident_tiles - 1 : FO_ROUNDS_AHEAD;
+  p->ahead = FO_ROUNDS_AHEAD;
   if (p->splits > 1) plan_join(plan, &line, itemsize, limits);
   set_steps(p, &line, is_packed, pack);
   p->is_plain = !request->access && is_plain(job, p);

@@ -131,7 +131,7 @@ bool fo_plan_lines(const fo_sum_job* job, const fo_limits* limits, const fo_plan
                    fo_sum_plan* plan, fo_error* error);
 
 // False if the job is no product, or other kernels do it sooner, or the request has a strategy. It
-// heeds splits for the rows, and groups for the columns.
+// heeds splits for the rows, and groups for the columns, or in forward for a thread's rows.
 bool fo_plan_log_product(const fo_sum_job* job, const fo_limits* limits,
                          const fo_plan_request* request, fo_sum_plan* plan);
 

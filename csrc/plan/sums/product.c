@@ -151,12 +151,11 @@ static double tile_forward(fo_log_product_plan* p, int rows_a_lane, const fo_lim
 
 static bool plan_forward(fo_log_product_plan* p, const fo_limits* limits,
                          const fo_plan_request* request) {
-  const double short_time = tile_forward(p, 1, limits);
+  const double slowdown = 1 + FO_SINGLE_ROWS_COST_PERCENT / 100.;
+  const double short_time = tile_forward(p, 1, limits) * slowdown;
   double time = tile_forward(p, FO_PRODUCT_ROWS, limits);
-  // Single rows load more for each result, and one block alone waits for its loads.
-  const bool is_thin = p->grid.blocks <= limits->multiprocessors;
-  if (request->groups ? request->groups == 1 : is_thin || short_time * 1.25 < time)
-    time = tile_forward(p, 1, limits);
+  if (request->groups ? request->groups == 1 : short_time < time)
+    time = tile_forward(p, 1, limits) * slowdown;
   const double results = (double)(count_batch(p) * p->rows.size * p->columns.size);
   return results / limits->multiprocessors * 100 >= time * (100 - FO_MOST_PRODUCT_WASTE_PERCENT);
 }
@@ -168,7 +167,7 @@ static int backward_shared_bytes(const fo_log_product_plan* p) {
   return (staged + (int)sums) * (int)sizeof(float);
 }
 
-static void tile_backward(fo_log_product_plan* p, const fo_limits* limits, int rows_a_lane) {
+static void tile_backward(fo_log_product_plan* p, const fo_limits* limits) {
   p->depth_lanes = lanes_for(p->depth.size, FO_HELD_DEPTH, FO_WARP);
   p->column_lanes = lanes_for(p->columns.size, FO_HELD_COLUMNS, FO_MOST_COLUMN_LANES);
   const int team = p->depth_lanes * p->column_lanes;
@@ -185,7 +184,7 @@ static void tile_backward(fo_log_product_plan* p, const fo_limits* limits, int r
       whole_warps(fo_max((int64_t)p->row_lanes * team, fo_max(p->tile_columns, p->tile_depth)));
   const int64_t room = fo_min(limits->shared_per_block, limits->shared_per_multiprocessor * 4 / 9);
   const int64_t most = fo_min(p->grid.threads, p->rows.size + p->row_lanes - 1) / p->row_lanes;
-  p->tile_rows = p->row_lanes * (int)fo_min(rows_a_lane, most);
+  p->tile_rows = p->row_lanes * (int)fo_min(FO_STAGED_ROWS, most);
   while (p->tile_rows > p->row_lanes && backward_shared_bytes(p) > room)
     p->tile_rows -= p->row_lanes;
   p->grid.shared_bytes = backward_shared_bytes(p);
@@ -240,7 +239,7 @@ static int64_t plan_join(fo_sum_plan* plan, int gradient, fo_sum_dim* own, int s
 static bool plan_backward(fo_sum_plan* plan, const fo_limits* limits,
                           const fo_plan_request* request) {
   fo_log_product_plan* p = &plan->product;
-  tile_backward(p, limits, request->resident_tiles ? request->resident_tiles : FO_STAGED_ROWS);
+  tile_backward(p, limits);
   split_backward(p, limits, request);
   p->left_split_bytes = plan_join(plan, TO_LEFT, &p->rows, p->column_splits, limits);
   p->right_offset = (int64_t)plan->workspace_bytes;

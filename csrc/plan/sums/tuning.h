@@ -8,6 +8,8 @@ enum {
   FO_SHORTEST_SUMMED_LINE = 4,
   // Elements. Below this, neighbouring teams should be neighbours in memory too.
   FO_SHORTEST_LONE_LINE = 64,
+  // Where a line lies within a slice, blocks of this size take up to 6% less than larger ones.
+  FO_THREADS_ALONG_SLICES = 128,
   // A thread's set-up costs about as much as two rounds.
   FO_FEWEST_ROUNDS = 8,
   // Up to this many cost less than a second launch.
@@ -15,7 +17,7 @@ enum {
   // Splits of this many rounds leave few enough partial sums to make several waves of them.
   FO_LONG_SPLIT_ROUNDS = 32,
   FO_SPLIT_WAVES = 4,
-  // A thread holds one round in registers. L2 gets this many more.
+  // A thread holds one round in registers. L2 gets this many more: none, or five, cost 10%.
   FO_ROUNDS_AHEAD = 2,
 };
 
@@ -25,6 +27,8 @@ enum {
   FO_FEWEST_PRODUCT_LINES = 4,
   // Forward is left to the slice kernels if padding or idle multiprocessors would take more.
   FO_MOST_PRODUCT_WASTE_PERCENT = 60,
+  // A thread with one row loads more for each result, but fills the chip with a smaller job.
+  FO_SINGLE_ROWS_COST_PERCENT = 35,
   // Forward's depth between barriers. Tall tiles take half, for the sake of shared memory.
   FO_STAGED_DEPTH = 64,
   FO_TALL_TILE_ROWS = 64,
