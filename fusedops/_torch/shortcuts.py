@@ -5,6 +5,7 @@ that declines, such as create_graph or a mode, goes to the operator's own gradie
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,7 +25,6 @@ from .ops.linear import operators as linear
 from .ops.linear.loop import Head
 from .ops.merge import operators as merge
 from .ops.slices import logsumexp, softmax
-from .ops.slices.scores import Factor
 from .ops.tokens import operators as on_logits
 
 # Takes the options, the saved tensors and the upstream gradients. Gives the operands' gradients.
@@ -47,31 +47,18 @@ def _node(name: str, shortcut: Any, general: General) -> Any:
     return _function(name, _C.fill_node, backward)
 
 
-def _of_slices(gradient: Callable[..., Any]) -> General:
-    def general(options: Any, saved: Any, upstream: Tensor | None) -> list[Any]:
-        (*dtypes, reduced, number), (input, scale, bias, mask, kept) = options, saved
+def _of_slices(gradients: Callable[..., Any]) -> General:
+    def general(options: Any, saved: Any, upstream: Tensor | None) -> Any:
+        (*dtypes, reduced, number, shapes), (input, scale, bias, mask, kept) = options, saved
+        if upstream is None:
+            return None, None, None
         scores = Scores(input, scale, number, bias, mask)
         dims = [dim for dim in range(_C.MAX_DIMS) if reduced >> dim & 1]
-        factors = zip((scale, input, None), (number, 1.0, 1.0), dtypes, strict=True)
-        return [
-            None
-            if upstream is None or dtype is None
-            else gradient(scores, dims, kept, upstream, Factor(tensor, number, dtype))
-            for tensor, number, dtype in factors
-        ]
+        each = zip(shapes or [None] * 3, dtypes, strict=True)
+        targets = [dtype and (shape, dtype) for shape, dtype in each]
+        return gradients(scores, dims, kept, upstream, targets)
 
     return general
-
-
-def _from_scores(*call: Any) -> Any:
-    return logsumexp.gradient(logsumexp.Backward(*call))
-
-
-def _from_result(log: bool) -> Callable[..., Any]:
-    def gradient(scores: Scores, dims: list[int], result: Tensor, *rest: Any) -> Any:
-        return softmax.gradient(softmax.Backward(result, scores.mask, dims, log, *rest))
-
-    return gradient
 
 
 def _of_parts(options: Any, saved: Any, *upstream: Tensor) -> list[Any]:
@@ -141,12 +128,14 @@ def _head_backward(ctx: Any, *upstream: Any) -> Any:
 
 
 HOOKS = {
-    "apply_logsumexp": _node("FusedLogsumexp", _C.try_logsumexp_backward, _of_slices(_from_scores)),
+    "apply_logsumexp": _node(
+        "FusedLogsumexp", _C.try_logsumexp_backward, _of_slices(logsumexp.gradients)
+    ),
     "apply_softmax": _node(
-        "FusedSoftmax", _C.try_softmax_backward, _of_slices(_from_result(False))
+        "FusedSoftmax", _C.try_softmax_backward, _of_slices(partial(softmax.gradients, False))
     ),
     "apply_log_softmax": _node(
-        "FusedLogSoftmax", _C.try_log_softmax_backward, _of_slices(_from_result(True))
+        "FusedLogSoftmax", _C.try_log_softmax_backward, _of_slices(partial(softmax.gradients, True))
     ),
     "apply_merge_attention": _node(
         "FusedMergeAttention", _C.try_merge_attention_backward, _of_parts

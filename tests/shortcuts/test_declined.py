@@ -109,14 +109,6 @@ def test_numpy(name):
             assert_same_outcome(CASES[name], usual | {argument: value})
 
 
-@pytest.mark.parametrize("operand", ["input", "scale", "bias"])
-def test_a_broadcast_operands_gradient_is_left_to_the_front_end(operand):
-    arguments = {name: torch.randn(3, 5) for name in ("input", "scale", "bias")}
-    with watching_shortcuts() as taken:
-        fusedops.logsumexp(**arguments | {operand: torch.randn(5, requires_grad=True)}, dim=1)
-    assert taken == [False]
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_an_operand_on_another_device(name):

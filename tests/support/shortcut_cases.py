@@ -81,6 +81,14 @@ def _slices():
         "transposed": lambda m: {"input": m.trained(5, 3, 4, view=transposed)},
         "strided": lambda m: {"input": m.trained(4, 3, 10, view=strided)},
         "broadcast input": lambda m: {"input": m.fixed(3, 1), "bias": m.trained(4, 3, 5)},
+        "summed bias": lambda m: {"bias": m.trained(5), "scale": 0.5},
+        "summed scale": lambda m: {"scale": m.trained(3, 1), "bias": m.trained(4, 3, 5)},
+        "summed input": lambda m: {"input": m.trained(3, 1), "bias": m.trained(4, 3, 5)},
+        "all summed": lambda m: {
+            "input": m.trained(4, 3, 1),
+            "scale": m.trained(dtype=f64),
+            "bias": m.trained(3, 5),
+        },
         "long": lambda m: {"input": m.trained(2, 3, 200)},
         "empty": lambda m: {"input": m.trained(0, 3, 5)},
     }

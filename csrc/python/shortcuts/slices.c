@@ -1,13 +1,15 @@
 // The slice operators' shortcuts.
 #include "ops/slices/slices.h"
 
+#include "ops/slices/sums.h"
 #include "python/shortcuts/node.h"
 
 // The operands that may get a gradient come first, here and among what is saved.
 enum { INPUT, SCALE, BIAS, FLOAT_OPERANDS, MASK = FLOAT_OPERANDS, DIM, KEEPDIM, DTYPE, ARGUMENTS };
 enum { STATS_OR_RESULT = MASK + 1, SAVED };
-// For each of the first three, its gradient's dtype or None.
-enum { REDUCED = FLOAT_OPERANDS, SCALE_NUMBER, OPTIONS };
+// For each of the first three, its gradient's dtype or None. Their shapes are None unless one of
+// those gradients is a sum.
+enum { REDUCED = FLOAT_OPERANDS, SCALE_NUMBER, SHAPES, OPTIONS };
 
 typedef struct {
   int ndim;
@@ -32,6 +34,13 @@ static void broadcast(const fo_tensor* const* operands, int count, shape* whole)
 static bool has_shape(const fo_tensor* operand, const shape* whole) {
   return operand->ndim == whole->ndim &&
          memcmp(operand->shape, whole->sizes, (size_t)whole->ndim * sizeof(int64_t)) == 0;
+}
+
+static bool is_broadcast(const fo_tensor* operand, const shape* whole) {
+  for (int d = 0, own = operand->ndim - whole->ndim; d < whole->ndim; ++d, ++own) {
+    if (whole->sizes[d] != (own < 0 ? 1 : operand->shape[own])) return true;
+  }
+  return false;
 }
 
 static uint64_t with_dim(fo_shortcut* s, uint64_t dims, PyObject* object, int ndim) {
@@ -64,9 +73,10 @@ static fo_dtype promoted(fo_shortcut* s, const fo_tensor* const* floats) {
 }
 
 static const fo_tensor* new_stats(fo_shortcut* s, const fo_tensor* const* floats,
-                                  const fo_slice_call* call, const shape* whole) {
+                                  const fo_slice_call* call, const shape* whole, bool has_sums) {
   const bool has_one_dim = (call->reduced & (call->reduced - 1)) == 0;
-  if (has_one_dim && whole->sizes[__builtin_ctzll(call->reduced)] <= FO_LONGEST_RECOMPUTED)
+  if (!has_sums && has_one_dim &&
+      whole->sizes[__builtin_ctzll(call->reduced)] <= FO_LONGEST_RECOMPUTED)
     return NULL;
   fo_dtype dtype = call->result->dtype;
   for (int i = 0; i < FLOAT_OPERANDS; ++i)
@@ -90,15 +100,27 @@ static int count_places(PyObject* const* wanted) {
   return wanted[BIAS] != Py_None ? 3 : wanted[SCALE] != Py_None ? 2 : 1;
 }
 
+static PyObject* shape_object(const fo_tensor* operand) {
+  PyObject* sizes = PyTuple_New(operand ? operand->ndim : 0);
+  for (int d = 0; sizes && operand && d < operand->ndim; ++d) {
+    PyObject* size = PyLong_FromLongLong(operand->shape[d]);
+    if (!size || PyTuple_SetItem(sizes, d, size) != 0) Py_CLEAR(sizes);
+  }
+  return sizes;
+}
+
 static PyObject* record(const fo_shortcut* s, const fo_slice_operator* op,
-                        const fo_slice_call* call, PyObject* const* wanted) {
+                        const fo_slice_call* call, PyObject* const* wanted, bool has_sums) {
   const fo_tensor* scale = call->scale.tensor;
   // As in PyTorch, a softmax saves its result, and its input may be freed.
   PyObject* saved =
       op->maps ? FO_OBJECTS(s, scale ? call->input : NULL, scale, NULL, call->mask, call->result)
                : FO_OBJECTS(s, call->input, scale, call->bias, call->mask, call->stats);
-  PyObject* options = Py_BuildValue("OOOKd", wanted[INPUT], wanted[SCALE], wanted[BIAS],
-                                    (unsigned long long)call->reduced, call->scale.number);
+  PyObject* shapes = has_sums ? Py_BuildValue("NNN", shape_object(call->input), shape_object(scale),
+                                              shape_object(call->bias))
+                              : Py_NewRef(Py_None);
+  PyObject* options = Py_BuildValue("OOOKdN", wanted[INPUT], wanted[SCALE], wanted[BIAS],
+                                    (unsigned long long)call->reduced, call->scale.number, shapes);
   const fo_tensor* const operands[] = {call->input, scale, call->bias};
   const fo_node node = {fo_objects_of(s, operands, count_places(wanted)),
                         fo_object_of(s, call->result), saved, options, op->maps};
@@ -119,10 +141,13 @@ static PyObject* forward(fo_shortcut* s, const fo_slice_operator* op, PyObject* 
 
   PyObject* wanted[] = {Py_None, Py_None, Py_None};
   bool is_tracked = false;
+  bool has_sums = false;
   for (int i = 0; i < FLOAT_OPERANDS; ++i) {
     if (!fo_is_tracked(s, operands[i])) continue;
-    // A broadcast operand's gradient is a sum, which is left to the front end.
-    is_tracked = fo_take_if(s, has_shape(operands[i], &whole) && fo_hooks.apply_slices[op->id]);
+    const bool is_summed = is_broadcast(operands[i], &whole);
+    is_tracked = fo_take_if(
+        s, (is_summed || has_shape(operands[i], &whole)) && fo_hooks.apply_slices[op->id]);
+    has_sums |= is_summed;
     wanted[i] = PyTuple_GetItem(fo_torch.dtypes, operands[i]->dtype);
   }
   const fo_dtype dtype = args[DTYPE] == Py_None ? fo_after_autocast(s, promoted(s, operands))
@@ -130,9 +155,9 @@ static PyObject* forward(fo_shortcut* s, const fo_slice_operator* op, PyObject* 
   const bool keeps_dims = fo_flag(s, args[KEEPDIM]);
   call.result = new_result(s, dtype, &whole, op->maps ? 0 : call.reduced, keeps_dims);
   if (!fo_is_taken(s)) return NULL;
-  if (is_tracked && op->has_stats) call.stats = new_stats(s, operands, &call, &whole);
+  if (is_tracked && op->has_stats) call.stats = new_stats(s, operands, &call, &whole, has_sums);
   if (!FO_RUN(s, fo_run_slice_operator, op, &call)) return NULL;
-  return is_tracked ? record(s, op, &call, wanted) : fo_object_of(s, call.result);
+  return is_tracked ? record(s, op, &call, wanted, has_sums) : fo_object_of(s, call.result);
 }
 
 // The scores' gradient times a factor, if `dtype` asks for one.
@@ -145,6 +170,63 @@ static const fo_tensor* gradient(fo_shortcut* s, const fo_slice_operator* op, fo
                      : fo_new_array(s, own, whole->sizes, whole->ndim);
   call->factor = factor;
   return FO_RUN(s, fo_run_slice_operator, op, call) ? call->result : NULL;
+}
+
+// An operand's shape, with all the dims of the whole. Returns how many of them are its own.
+static int read_shape(fo_shortcut* s, PyObject* sizes, const shape* whole, shape* padded) {
+  const Py_ssize_t ndim = PyTuple_CheckExact(sizes) ? PyTuple_Size(sizes) : -1;
+  padded->ndim = 0;
+  if (!fo_take_if(s, ndim >= 0 && ndim <= whole->ndim)) return 0;
+  for (Py_ssize_t own = ndim - whole->ndim; own < ndim; ++own)
+    padded->sizes[padded->ndim++] = own < 0 ? 1 : fo_integer(s, PyTuple_GetItem(sizes, own));
+  return (int)ndim;
+}
+
+static const fo_tensor* with_all_dims(const fo_tensor* gradient, int ndim, fo_tensor* view) {
+  if (!gradient) return NULL;
+  *view = *gradient;
+  view->ndim = ndim;
+  for (int d = 0, own = gradient->ndim - ndim; d < ndim; ++d, ++own) {
+    view->shape[d] = own < 0 ? 1 : gradient->shape[own];
+    view->strides[d] = own < 0 ? 0 : gradient->strides[own];
+  }
+  return view;
+}
+
+// Finds those of the operands that are broadcast, and with them the input's.
+static void sum_gradients(fo_shortcut* s, fo_sums_call call, const shape* whole,
+                          PyObject* const* options, const fo_tensor** found) {
+  PyObject* shapes = options[SHAPES];
+  if (!fo_take_if(s, PyTuple_CheckExact(shapes) && PyTuple_Size(shapes) == FLOAT_OPERANDS)) return;
+  for (int d = 0; d < whole->ndim; ++d) fo_take_if(s, whole->sizes[d] > 0);
+  const bool is_softmax = call.kind != FO_LOGSUMEXP_TERMS;
+  const fo_tensor* const read[] = {call.source, call.input, call.scale.tensor};
+  fo_dtype working = call.upstream->dtype;
+  fo_tensor views[FLOAT_OPERANDS];
+  const fo_tensor** places[] = {&call.to_input, &call.to_scale, &call.to_bias};
+  for (int i = 0; i < FLOAT_OPERANDS; ++i) {
+    working = fo_working_dtype(working, read[i] ? read[i]->dtype : FO_F32);
+    if (options[i] == Py_None) continue;
+    shape own;
+    const int ndim = read_shape(s, PyTuple_GetItem(shapes, i), whole, &own);
+    if (!fo_is_taken(s)) return;
+    const bool is_whole =
+        ndim == whole->ndim && memcmp(own.sizes, whole->sizes, (size_t)ndim * sizeof(int64_t)) == 0;
+    if (is_whole && i != INPUT) continue;
+    const fo_dtype dtype = fo_float_dtype(s, options[i], FO_F32);
+    working = fo_working_dtype(working, dtype);
+    found[i] = i == INPUT && !is_softmax
+                   ? fo_new_like(s, dtype, call.input)
+                   : fo_new_array(s, dtype, own.sizes + whole->ndim - ndim, ndim);
+    *places[i] = with_all_dims(found[i], whole->ndim, &views[i]);
+  }
+  if (is_softmax) call.stats = new_result(s, working, whole, call.reduced, true);
+  if (fo_take_if(s, call.stats != NULL)) (void)FO_RUN(s, fo_sum_gradients, &call);
+}
+
+static fo_sum_kind kind_of_terms(const fo_slice_operator* op) {
+  if (!op->from_result) return FO_LOGSUMEXP_TERMS;
+  return op->id == FO_ID_softmax_backward ? FO_SOFTMAX_TERMS : FO_LOG_SOFTMAX_TERMS;
 }
 
 static PyObject* backward(fo_shortcut* s, const fo_slice_operator* op, PyObject* const* options,
@@ -164,14 +246,27 @@ static PyObject* backward(fo_shortcut* s, const fo_slice_operator* op, PyObject*
   broadcast((const fo_tensor* const[]){call.input, call.scale.tensor, call.bias, call.mask},
             MASK + 1, &whole);
 
-  const fo_tensor* of_scale =
-      gradient(s, op, &call, &whole, options[SCALE], (fo_multiplier){input, 1});
-  const fo_tensor* of_input = gradient(s, op, &call, &whole, options[INPUT], scale);
-  const bool is_shared = !scale.tensor && scale.number == 1 && options[BIAS] == options[INPUT];
-  const fo_tensor* of_bias =
-      is_shared ? of_input
-                : gradient(s, op, &call, &whole, options[BIAS], (fo_multiplier){NULL, 1});
-  const fo_tensor* const found[] = {of_input, of_scale, of_bias};
+  const fo_tensor* found[FLOAT_OPERANDS] = {NULL};
+  bool is_shared = !scale.tensor && scale.number == 1 && options[BIAS] == options[INPUT];
+  if (options[SHAPES] != Py_None) {
+    fo_sums_call sums = {.kind = kind_of_terms(op),
+                         .source = call.input,
+                         .input = input,
+                         .scale = scale,
+                         .bias = call.bias,
+                         .mask = call.mask,
+                         .reduced = call.reduced,
+                         .stats = call.stats,
+                         .upstream = call.upstream};
+    sum_gradients(s, sums, &whole, options, found);
+    is_shared &= !found[INPUT] || has_shape(found[INPUT], &whole);
+  }
+  const fo_multiplier factors[] = {scale, {input, 1}, {NULL, 1}};
+  for (int i = 0; i < FLOAT_OPERANDS; ++i) {
+    if (found[i]) continue;
+    found[i] = i == BIAS && is_shared ? found[INPUT]
+                                      : gradient(s, op, &call, &whole, options[i], factors[i]);
+  }
   return fo_is_taken(s) ? fo_objects_of(s, found, count_places(options)) : NULL;
 }
 
