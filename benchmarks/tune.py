@@ -21,7 +21,7 @@ SHOWN = (
     "splits",
     "join",
     "resident_tiles",
-    "groups",
+    "shared_bytes",
 )
 
 
@@ -36,13 +36,11 @@ def variations(chosen: dict, length: int) -> Iterator[dict]:
         yield {"strategy": "registers", "threads": threads}
         for lanes in (1, 2, 4, 8, 16, 32):
             yield {"strategy": "short_rows", "threads": threads, "lanes": lanes}
-        for lanes, groups in itertools.product((1, 2, 4, 8), (1, 2, 4, 8)):
-            yield {
-                "strategy": "packed",
-                "threads": threads,
-                "lanes": lanes,
-                "groups": groups * threads // lanes,
-            }
+        for strategy, lanes, thread_bytes in itertools.product(
+            ("packed", "panels", "staged"), (1, 4, 8, 16, 32), (128, 256, 384)
+        ):
+            sizes = {"threads": threads, "lanes": lanes, "thread_bytes": thread_bytes}
+            yield {"strategy": strategy, **sizes}
         for lanes, strategy in itertools.product(
             lanes_to_try, [walk] if walk else ["rows", "columns"]
         ):

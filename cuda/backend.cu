@@ -28,6 +28,10 @@ static bool run_merge(const fo_merge_job* job, const fo_merge_plan* plan, const 
 
 static bool start_pass(const fo_token_job* job, const fo_plan* plan, const fo_launch* launch,
                        fo_error* error) {
+  // These strategies have kernels for several passes.
+  if (plan->strategy == FO_STAGED) return fo_cuda_tokens_staged(job, plan, launch, error);
+  if (plan->strategy == FO_PANELS) return fo_cuda_tokens_panels(job, plan, launch, error);
+  if (plan->strategy == FO_PACKED) return fo_cuda_tokens_few_classes(job, plan, launch, error);
   switch (job->pass.id) {
     FO_TOKEN_PASSES(START)
     default:

@@ -31,6 +31,11 @@ def forced(**choices: int | str) -> Iterator[None]:
         _C.override(**_active[-1])
 
 
+def has_stand_in() -> bool:
+    """Whether another back end runs the calls on CPU arrays."""
+    return "backend" in _active[-1]
+
+
 def last() -> dict[str, int | str | None]:
     """The plan of the latest launch inside `forced`."""
     plan = _C.last_plan()

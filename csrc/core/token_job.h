@@ -24,7 +24,7 @@ typedef struct {
   bool writes_partial;  // in the stats' place
   bool makes_results;
   bool differentiates;
-  bool can_stage;  // it has a kernel for tokens of few classes
+  bool can_stage;  // it has kernels for the strategies without teams
 } fo_token_pass;
 
 #define FO_DESCRIBE_TOKEN_PASS(...) FO_DESCRIBE(fo_token_pass, __VA_ARGS__)

@@ -119,14 +119,13 @@ FO_RULE fo_token_sums fo_merge_sums(fo_token_sums a, fo_token_sums b) {
   return merged;
 }
 
-FO_RULE fo_token_stats fo_add_target(const fo_rules* r, fo_token token, fo_token_state others,
-                                     fo_real score) {
+// For others whose maximum is at least the target's score, if that is finite.
+FO_RULE fo_token_stats fo_add_target_below(const fo_rules* r, fo_token token, fo_token_state others,
+                                           fo_real score) {
   // A target out of range spoils its loss and that loss's gradient, but no other result.
   if (r->is_loss) others.sum = FO_SELECT((score != score) & token.counted, score, others.sum);
-  score = fo_larger(score, FO_ALL(-INFINITY));
-  const fo_real top = fo_smaller(fo_larger(others.max, score), FO_ALL(r->highest));
-  others = fo_restate(others, top, r->entropy);
-  const fo_real distance = score - top;
+  const fo_real top = others.max;
+  const fo_real distance = fo_larger(score, FO_ALL(-INFINITY)) - top;
   const fo_real term = fo_exp(distance);
   fo_token_stats stats = {top, FO_SELECT(distance == 0, others.sum, (others.sum - 1) + term),
                           others.moment, others.mass + token.weight};
@@ -137,6 +136,12 @@ FO_RULE fo_token_stats fo_add_target(const fo_rules* r, fo_token token, fo_token
         (stats.moment + FO_SELECT(term == 0, FO_ALL(0), term * distance)) / (1 + stats.excess);
   }
   return stats;
+}
+
+FO_RULE fo_token_stats fo_add_target(const fo_rules* r, fo_token token, fo_token_state others,
+                                     fo_real score) {
+  const fo_real top = fo_smaller(fo_larger(score, others.max), FO_ALL(r->highest));
+  return fo_add_target_below(r, token, fo_restate(others, top, r->entropy), score);
 }
 
 // A distance less `norm` is a log-probability.

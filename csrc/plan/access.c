@@ -9,7 +9,7 @@ static bool has_many_dims(const fo_operands* operands) {
 }
 
 // One 16- or 32-bit dtype throughout, and no option that needs the general tile.
-static bool is_uniform(const fo_planner* planner) {
+bool fo_is_uniform(const fo_planner* planner) {
   const fo_operands* operands = planner->operands;
   if (operands->wide || has_many_dims(operands) || planner->has_general_options) return false;
   for (int stream = 0; stream < stream_count(planner); ++stream) {
@@ -19,12 +19,22 @@ static bool is_uniform(const fo_planner* planner) {
   return true;
 }
 
-bool fo_is_plain(const fo_planner* planner) { return !planner->has_options && is_uniform(planner); }
+bool fo_is_plain(const fo_planner* planner) {
+  return !planner->has_options && fo_is_uniform(planner);
+}
 
-// The bits in which the start of a run along `along` can differ between `operand` and `other`,
-// or from zero if `other` is FO_NO_OPERAND.
-static uint64_t start_bits(const fo_operands* operands, const fo_dim* along, int operand,
-                           int other) {
+bool fo_shares_options(const fo_planner* planner, int kept_dims) {
+  const fo_layout* layout = &planner->operands->layout;
+  for (int d = 0; d < fo_min(kept_dims, layout->kept_count); ++d) {
+    const int64_t* stride = layout->kept[d].stride;
+    if (planner->mask != FO_NO_OPERAND && stride[planner->mask] != 0) return false;
+    if (planner->bias != FO_NO_OPERAND && stride[planner->bias] != 0) return false;
+  }
+  return fo_is_uniform(planner);
+}
+
+uint64_t fo_start_bits(const fo_planner* planner, const fo_dim* along, int operand, int other) {
+  const fo_operands* operands = planner->operands;
   const fo_layout* layout = &operands->layout;
   const bool alone = other == FO_NO_OPERAND;
   uint64_t bits =
@@ -37,16 +47,16 @@ static uint64_t start_bits(const fo_operands* operands, const fo_dim* along, int
   return bits;
 }
 
-static bool is_dense_along(const fo_operands* operands, const fo_dim* along, int operand) {
-  return along->stride[operand] == fo_itemsize(operands->dtype[operand]);
+bool fo_is_dense_along(const fo_planner* planner, const fo_dim* along, int operand) {
+  return along->stride[operand] == fo_itemsize(planner->operands->dtype[operand]);
 }
 
-static bool has_aligned_packs(const fo_operands* operands, const fo_dim* along, int operand,
+static bool has_aligned_packs(const fo_planner* planner, const fo_dim* along, int operand,
                               int width) {
   const int64_t bytes =
-      fo_min((int64_t)width * fo_itemsize(operands->dtype[operand]), FO_VECTOR_BYTES);
-  return is_dense_along(operands, along, operand) && (along->size & (width - 1)) == 0 &&
-         (start_bits(operands, along, operand, FO_NO_OPERAND) & (uint64_t)(bytes - 1)) == 0;
+      fo_min((int64_t)width * fo_itemsize(planner->operands->dtype[operand]), FO_VECTOR_BYTES);
+  return fo_is_dense_along(planner, along, operand) && (along->size & (width - 1)) == 0 &&
+         (fo_start_bits(planner, along, operand, FO_NO_OPERAND) & (uint64_t)(bytes - 1)) == 0;
 }
 
 // Whether the streams are all dense and reach a 16-byte boundary at the same elements.
@@ -54,27 +64,8 @@ static bool streams_are_in_step(const fo_planner* planner, const fo_dim* along) 
   const fo_operands* operands = planner->operands;
   for (int stream = 0; stream < stream_count(planner); ++stream) {
     if (!fo_has(operands, stream)) continue;
-    if (!is_dense_along(operands, along, stream)) return false;
-    if (start_bits(operands, along, stream, FO_INPUT) % FO_VECTOR_BYTES != 0) return false;
-  }
-  return true;
-}
-
-bool fo_is_one_dense_run(const fo_planner* planner) {
-  const fo_operands* operands = planner->operands;
-  const fo_layout* layout = &operands->layout;
-  if (!fo_is_plain(planner) || layout->segments != 1) return false;
-  const fo_dim* axis = &layout->reduced[0];
-  const bool has_inner = !is_dense_along(operands, axis, FO_INPUT);
-  if (axis->size < 2 || layout->kept_count != 1 + has_inner) return false;
-  const int64_t itemsize = fo_itemsize(operands->dtype[FO_INPUT]);
-  const int64_t axis_stride = has_inner ? layout->kept[0].size * itemsize : itemsize;
-  for (int stream = 0; stream < stream_count(planner); ++stream) {
-    if (!fo_has(operands, stream)) continue;
-    if ((uintptr_t)operands->data[stream] % FO_VECTOR_BYTES != 0) return false;
-    if (has_inner && !is_dense_along(operands, &layout->kept[0], stream)) return false;
-    if (axis->stride[stream] != axis_stride) return false;
-    if (layout->kept[has_inner].stride[stream] != axis_stride * axis->size) return false;
+    if (!fo_is_dense_along(planner, along, stream)) return false;
+    if (fo_start_bits(planner, along, stream, FO_INPUT) % FO_VECTOR_BYTES != 0) return false;
   }
   return true;
 }
@@ -83,8 +74,9 @@ static int vector_width(const fo_operands* operands) {
   return FO_VECTOR_BYTES / fo_itemsize(operands->dtype[FO_INPUT]);
 }
 
-static bool allows(const fo_planner* planner, fo_access access) {
-  return fo_may_use(planner->request, access) && fo_is_plain(planner);
+// For packs across the axis.
+static bool allows(const fo_planner* planner, fo_access access, const fo_plan* plan) {
+  return fo_may_use(planner->request, access) && (plan->shifts || fo_is_plain(planner));
 }
 
 static void set_access(fo_plan* plan, fo_access access, int width, int depth) {
@@ -103,17 +95,17 @@ static bool set_general_access(const fo_planner* planner, const fo_dim* along, f
   if (along->size % FO_SCALAR_WIDTH != 0) return false;
   for (int stream = 0; stream < stream_count(planner); ++stream) {
     if (along->stride[stream] == 0) continue;
-    if (!has_aligned_packs(operands, along, stream, FO_SCALAR_WIDTH)) return false;
+    if (!has_aligned_packs(planner, along, stream, FO_SCALAR_WIDTH)) return false;
   }
   return true;
 }
 
-static void set_forms(const fo_operands* operands, const fo_dim* along, bool neighbours,
+static void set_forms(const fo_planner* planner, const fo_dim* along, bool neighbours,
                       fo_plan* plan) {
-  for (int operand = 0; operand < operands->layout.family.operands; ++operand) {
+  for (int operand = 0; operand < planner->operands->layout.family.operands; ++operand) {
     if (along->stride[operand] == 0) {
       plan->form[operand] = FO_REPEATED;
-    } else if (neighbours && has_aligned_packs(operands, along, operand, plan->width)) {
+    } else if (neighbours && has_aligned_packs(planner, along, operand, plan->width)) {
       plan->form[operand] = FO_CONTIGUOUS;
     }
   }
@@ -121,31 +113,49 @@ static void set_forms(const fo_operands* operands, const fo_dim* along, bool nei
 
 static bool allows_scaled(const fo_planner* planner, const fo_dim* axis) {
   const fo_operands* operands = planner->operands;
-  if (!fo_may_use(planner->request, FO_SCALED) || !is_uniform(planner)) return false;
-  return planner->mask == FO_NO_OPERAND ||
-         (has_aligned_packs(operands, axis, planner->mask, vector_width(operands)) &&
-          has_aligned_packs(operands, axis, FO_INPUT, vector_width(operands)));
+  if (!fo_may_use(planner->request, FO_SCALED) || !fo_is_uniform(planner)) return false;
+  // The general tile sums 32 bits with a bias sooner than a bias can be realigned.
+  if (planner->request->access == 0 && planner->bias != FO_NO_OPERAND && !planner->maps &&
+      fo_input_itemsize(planner) > 2 &&
+      !has_aligned_packs(planner, axis, FO_INPUT, vector_width(operands))) {
+    return false;
+  }
+  if (planner->mask != FO_NO_OPERAND && !fo_is_dense_along(planner, axis, planner->mask))
+    return false;
+  return planner->bias == FO_NO_OPERAND ||
+         (fo_is_dense_along(planner, axis, planner->bias) &&
+          operands->dtype[planner->bias] == operands->dtype[FO_INPUT]);
 }
 
 bool fo_has_vector_columns(const fo_planner* planner) {
   const fo_operands* operands = planner->operands;
   const fo_dim* line = &operands->layout.kept[0];
-  return allows(planner, FO_VECTOR) && streams_are_in_step(planner, line) &&
-         has_aligned_packs(operands, line, FO_INPUT, vector_width(operands));
+  return fo_may_use(planner->request, FO_VECTOR) && streams_are_in_step(planner, line) &&
+         has_aligned_packs(planner, line, FO_INPUT, vector_width(operands));
+}
+
+static bool is_out_of_step(const fo_plan* plan, int option) {
+  return option != FO_NO_OPERAND && plan->form[option] != FO_CONTIGUOUS;
 }
 
 void fo_plan_row_access(const fo_planner* planner, fo_plan* plan) {
   const fo_operands* operands = planner->operands;
   const fo_dim* axis = &operands->layout.reduced[0];
-  const bool plain = allows(planner, FO_VECTOR);
+  const bool plain = fo_may_use(planner->request, FO_VECTOR) && fo_is_plain(planner);
   bool neighbours = true;
   if ((plain || allows_scaled(planner, axis)) && streams_are_in_step(planner, axis)) {
-    set_access(plan, plain ? FO_VECTOR : FO_SCALED, vector_width(operands), FO_VECTOR_DEPTH);
-    plan->peel = has_aligned_packs(operands, axis, FO_INPUT, plan->width) ? 0 : plan->width;
+    const fo_access with_options = planner->bias == FO_NO_OPERAND ? FO_SCALED : FO_BIASED;
+    set_access(plan, plain ? FO_VECTOR : with_options, vector_width(operands), FO_VECTOR_DEPTH);
+    plan->peel = has_aligned_packs(planner, axis, FO_INPUT, plan->width) ? 0 : plan->width;
   } else {
     neighbours = set_general_access(planner, axis, plan);
   }
-  set_forms(operands, axis, neighbours, plan);
+  // After a peeled head, an operand's own alignment says nothing.
+  set_forms(planner, axis, neighbours && plan->peel == 0, plan);
+  if (FO_MOVES_VECTORS(plan->access) &&
+      (is_out_of_step(plan, planner->mask) || is_out_of_step(plan, planner->bias))) {
+    plan->peel = plan->reserve = plan->width;
+  }
   plan->spacing = neighbours ? 1 : 0;  // 0 until the team's size is known
   plan->units = operands->layout.slices;
   plan->units_per_line = operands->layout.kept[0].size;
@@ -158,16 +168,18 @@ void fo_plan_column_access(const fo_planner* planner, fo_plan* plan) {
   if (plan->access == FO_SINGLE) {
     set_access(plan, FO_SINGLE, 1, FO_REGISTER_AXIS);
     neighbours = true;
-  } else if (fo_has_vector_columns(planner)) {
+  } else if (allows(planner, FO_VECTOR, plan) && fo_has_vector_columns(planner) &&
+             (!plan->shifts || (plan->strategy == FO_REGISTERS &&
+                                fo_axis_length(planner) <= FO_SHIFTED_VECTOR_AXIS))) {
     set_access(plan, FO_VECTOR, vector_width(operands), FO_VECTOR_DEPTH);
     neighbours = true;
-  } else if (allows(planner, FO_SCALAR)) {
+  } else if (allows(planner, FO_SCALAR, plan)) {
     set_access(plan, FO_SCALAR, FO_SCALAR_WIDTH,
                FO_SCALAR_DEPTH(fo_input_itemsize(planner), planner->inputs));
   } else {
     neighbours = set_general_access(planner, line, plan);
   }
-  set_forms(operands, line, neighbours, plan);
+  set_forms(planner, line, neighbours, plan);
   plan->units_per_line = fo_ceil_div(line->size, plan->width);
   plan->spacing = neighbours ? 1 : plan->units_per_line;
   if (!neighbours && line->size >= FO_WARP_SPACED_COLUMNS) {

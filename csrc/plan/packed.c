@@ -13,18 +13,33 @@ static int64_t slice_bytes(const fo_planner* planner) {
   return fo_axis_length(planner) * fo_input_itemsize(planner);
 }
 
-bool fo_can_pack(const fo_planner* planner) {
-  return slice_bytes(planner) * inner_of(planner) <= FO_LARGEST_GROUP &&
-         fo_is_one_dense_run(planner);
+static bool is_packed(const fo_planner* planner, int stream) {
+  const fo_operands* operands = planner->operands;
+  const fo_layout* layout = &operands->layout;
+  const fo_dim* axis = &layout->reduced[0];
+  const int has_inner = layout->kept_count - 1;
+  const int64_t axis_stride = inner_of(planner) * fo_input_itemsize(planner);
+  return !fo_has(operands, stream) ||
+         ((uintptr_t)operands->data[stream] % FO_VECTOR_BYTES == 0 &&
+          (!has_inner || fo_is_dense_along(planner, &layout->kept[0], stream)) &&
+          axis->stride[stream] == axis_stride &&
+          layout->kept[has_inner].stride[stream] == axis_stride * axis->size);
 }
 
-bool fo_prefers_packed(const fo_planner* planner) {
-  if (inner_of(planner) > 1)
-    return inner_of(planner) * fo_input_itemsize(planner) < FO_SHORTEST_LINE;
-  const int64_t bytes = slice_bytes(planner);
-  if (bytes % FO_VECTOR_BYTES != 0) return planner->maps || bytes <= FO_LONGEST_UNALIGNED_ROW;
-  return planner->maps && bytes % FO_SECTOR != 0 && bytes > FO_VECTOR_BYTES &&
-         bytes <= FO_LONGEST_ROW_OFF_SECTOR;
+static bool can_transpose(const fo_planner* planner) {
+  const fo_layout* layout = &planner->operands->layout;
+  return planner->may_transpose && layout->kept_count == 1 &&
+         fo_is_dense_along(planner, &layout->kept[0], FO_INPUT);
+}
+
+static bool can_pack(const fo_planner* planner) {
+  const fo_layout* layout = &planner->operands->layout;
+  return planner->sums && layout->segments == 1 && layout->kept_count <= 2 &&
+         fo_axis_length(planner) >= 2 &&
+         slice_bytes(planner) * inner_of(planner) <= FO_LARGEST_GROUP &&
+         fo_shares_options(planner, layout->kept_count) && is_packed(planner, FO_OUTPUT) &&
+         (is_packed(planner, FO_INPUT) || can_transpose(planner)) &&
+         (planner->inputs == 1 || is_packed(planner, FO_SECOND_INPUT));
 }
 
 // How many turns shared memory needs for one load of a warp, with `lanes` threads to each row.
@@ -57,23 +72,49 @@ static int choose_lanes(const fo_planner* planner) {
   return lanes;
 }
 
-void fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
+bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
+  if (!can_pack(planner)) return false;
   const fo_plan_request* request = planner->request;
+  fo_packing* packing = &plan->packing;
   const int64_t inner = inner_of(planner);
-  const int64_t group_bytes = slice_bytes(planner) * inner * planner->inputs;
+  const int64_t length = fo_axis_length(planner);
+  packing->transposes = !is_packed(planner, FO_INPUT);
+  packing->inner = fo_divisor_of(inner);
+  const int64_t group_bytes =
+      slice_bytes(planner) * inner * (planner->inputs + packing->transposes);
+  plan->strategy = FO_PACKED;
   plan->access = FO_VECTOR;
-  plan->lanes =
-      (int)fo_min(fo_floor_pow2(fo_requested_or(request->lanes, choose_lanes(planner))), FO_WARP);
-  plan->units_per_line = inner;
+  plan->shifts = planner->has_options || packing->transposes;
+  plan->threads = fo_block_threads(request, plan->shifts ? FO_SMALL_BLOCK : FO_SMALLEST_BLOCK);
+  int64_t lanes = packing->transposes ? fo_ceil_pow2(fo_ceil_div(group_bytes, FO_PLENTY_A_LANE))
+                                      : choose_lanes(planner);
+  if (plan->shifts && !packing->transposes && (inner == 1 || inner >= FO_WARP / 2)) {
+    const int64_t fewer = fo_ceil_pow2(fo_ceil_div(group_bytes / inner, FO_SHIFTED_LANE_BYTES));
+    if (fewer < lanes &&
+        (inner > 1 || bank_conflicts(planner, (int)fewer) <= FO_BEARABLE_CONFLICTS + 1))
+      lanes = fewer;
+  }
+  plan->lanes = (int)fo_min(fo_floor_pow2(fo_requested_or(request->lanes, lanes)), FO_WARP);
   plan->units = planner->operands->layout.slices / inner;
 
   // Whole rounds of the block's threads, so that none waits at the barrier with nothing done.
   const int64_t round = fo_max(plan->threads / (plan->lanes * inner), 1);
   const int64_t spread = plan->units / planner->limits->multiprocessors;
-  const int64_t rounds = fo_max(fo_min(FO_PACKED_BLOCK_BYTES / group_bytes, spread) / round, 1);
-  const int64_t groups = fo_min(fo_requested_or(request->groups, rounds * round),
-                                planner->limits->shared_per_block / group_bytes);
-  plan->groups = (int)fo_max(groups / GROUP_MULTIPLE, 1) * GROUP_MULTIPLE;
-  plan->shared_bytes = (int)(plan->groups * group_bytes);
-  plan->blocks = fo_ceil_div(plan->units, plan->groups);
+  const int64_t bytes =
+      plan->threads * fo_requested_or(request->thread_bytes, plan->shifts ? FO_SHIFTED_THREAD_BYTES
+                                                                          : FO_PACKED_THREAD_BYTES);
+  const int64_t rounds = fo_max(fo_min(bytes / group_bytes, spread) / round, 1);
+  const int64_t groups =
+      fo_min(rounds * round, planner->limits->shared_per_block / 2 / group_bytes);
+  packing->groups = (int)fo_max(groups / GROUP_MULTIPLE, 1) * GROUP_MULTIPLE;
+  int64_t used = packing->groups * slice_bytes(planner) * inner * planner->inputs;
+  if (packing->transposes) {
+    const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];
+    packing->runs = fo_lay_out_runs(packing->groups * fo_input_itemsize(planner), stride, false);
+    used += (fo_ceil_div(length * packing->runs.pitch, FO_VECTOR_BYTES) + 1) * FO_VECTOR_BYTES;
+  }
+  packing->shifts_offset = (int)used;
+  plan->shared_bytes = (int)(used + (plan->shifts ? length * FO_SHIFT_BYTES : 0));
+  plan->blocks = fo_ceil_div(plan->units, packing->groups);
+  return true;
 }

@@ -14,6 +14,9 @@ static int64_t tiles_a_thread(const sizing* s, int64_t team) {
   return fo_ceil_div(s->steps * s->segments, team * s->plan->depth);
 }
 
+// Each peeled element needs a lane of its own.
+static int64_t fewest_lanes(const fo_plan* plan) { return fo_max(plan->peel + plan->reserve, 1); }
+
 static int64_t unit_blocks(const fo_plan* plan) {
   return fo_ceil_div(plan->units, plan->threads / plan->lanes);
 }
@@ -38,7 +41,9 @@ static int64_t blocks_to_hold(const sizing* s, int64_t tiles) {
   const int64_t most = s->planner->limits->max_cluster;
   const int64_t fewest = fo_ceil_div(tiles * s->tile_bytes * FO_MAX_THREADS, FO_ROW_BYTES_TO_HOLD);
   if (fewest > most + most / FO_PARTS_HELD_FOR_ONE_IN_L2) return 0;
-  const int64_t blocks = fo_ceil_div(tiles, tiles_to_hold(s));
+  int64_t blocks = fo_ceil_div(tiles, tiles_to_hold(s));
+  // With less in shared memory, more blocks hide the wait for a mask or a bias in the second pass.
+  if (s->plan->reserve > 0 && blocks > 1 && 2 * blocks <= FO_PORTABLE_CLUSTER) blocks *= 2;
   return fo_min(blocks <= FO_PORTABLE_CLUSTER ? blocks : most, most);
 }
 
@@ -69,8 +74,12 @@ static int64_t row_lanes(const sizing* s) {
                        : s->two_passes              ? FO_FEWEST_GENERAL_TILES_HELD
                                                     : FO_FEWEST_GENERAL_TILES;
   int64_t lanes = fo_max(fo_floor_pow2(tiles / each), fewest);
-  if (!s->planner->maps && lanes > FO_WARP) {
-    lanes = fo_max(fo_floor_pow2(tiles / FO_ROW_TILES_TO_REDUCE), FO_WARP);
+  if (s->planner->maps && plan->peel > 0)
+    lanes = fo_max(lanes, fo_min(tiles, FO_FEWEST_PEELING_WRITERS));
+  if (!s->planner->sums && lanes < FO_WARP) lanes = fo_max(fo_floor_pow2(tiles), fewest);
+  const int64_t to_reduce = FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_LANES_TO_REDUCE : FO_WARP;
+  if (!s->planner->maps && lanes > to_reduce) {
+    lanes = fo_max(fo_floor_pow2(tiles / FO_ROW_TILES_TO_REDUCE), to_reduce);
   }
   return lanes_to_fill(s, fo_min(lanes, plan->threads), plan->threads);
 }
@@ -111,8 +120,7 @@ static void choose_lanes(const sizing* s) {
   fo_plan* plan = s->plan;
   const int64_t lanes = fo_requested_or(s->planner->request->lanes,
                                         plan->strategy == FO_ROWS ? row_lanes(s) : column_lanes(s));
-  // Each peeled element needs a lane of its own.
-  plan->lanes = (int)fo_clamp(fo_floor_pow2(lanes), fo_max(plan->peel, 1), plan->threads);
+  plan->lanes = (int)fo_clamp(fo_floor_pow2(lanes), fewest_lanes(plan), plan->threads);
 }
 
 static void set_splits(const sizing* s, fo_join join, int64_t splits) {
@@ -216,7 +224,7 @@ static void choose_axis_lanes(const sizing* s) {
     const int64_t for_one_tile = fo_ceil_pow2(fo_ceil_div(s->steps, plan->depth));
     const int64_t left_over = fo_ceil_pow2(fo_ceil_div(team, s->segments));
     const int64_t wanted = fo_max(fo_min(for_one_tile, plan->lanes), left_over);
-    plan->axis_lanes = fo_clamp(wanted, fo_max(plan->peel, 1), fo_floor_pow2(team));
+    plan->axis_lanes = fo_clamp(wanted, fewest_lanes(plan), fo_floor_pow2(team));
   }
   if (plan->spacing == 0) plan->spacing = plan->axis_lanes;
   if (plan->peel > 0) {

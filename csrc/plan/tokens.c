@@ -22,33 +22,66 @@ static bool has_usual_options(const fo_token_job* job) {
          job->extras.picks <= 1 && !fo_has(&job->operands, FO_CLASS_MASK) && !job->extras.describes;
 }
 
-static bool plan_staged(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
-  const fo_layout* layout = &job->operands.layout;
-  const int64_t itemsize = fo_input_itemsize(planner);
-  const int64_t bytes = fo_axis_length(planner) * itemsize;
-  if (!job->pass.can_stage || !has_usual_options(job) || FO_HAS_TEAMS(planner->request->strategy) ||
-      bytes == 0 || bytes > FO_LONGEST_STAGED_TOKEN) {
-    return false;
-  }
-  plan->across = fo_has_vector_columns(planner) && layout->kept[0].size >= FO_SHORTEST_STAGED_LINE;
-  if (!plan->across && !(layout->kept_count == 1 && fo_is_one_dense_run(planner))) return false;
+static bool can_stage(const fo_token_job* job) {
+  const fo_operands* operands = &job->operands;
+  const bool smooths = job->options.smoothing != 0;
+  return job->options.softcap == 0 && job->scale > 0 && !fo_has(operands, FO_TOKEN_SCALE) &&
+         !job->extras.scale_gradient && job->extras.picks == 1 && !job->extras.describes &&
+         !(smooths && fo_has(operands, FO_CLASS_MASK));
+}
 
-  const int64_t fitting = fo_floor_pow2(FO_STAGED_BLOCK_BYTES / bytes);
-  plan->strategy = FO_PACKED;
-  plan->access = FO_VECTOR;
-  plan->threads = fo_block_threads(planner->request, (int)fo_min(fitting, FO_SMALL_BLOCK));
-  const int64_t spread =
-      layout->slices / planner->limits->multiprocessors / FO_STAGED_BLOCKS_A_MULTIPROCESSOR;
-  const int64_t wanted = fo_requested_or(planner->request->groups,
-                                         fo_min(fo_min(fitting, spread), layout->kept[0].size));
-  // A block copies at least one class at a time.
-  const int64_t most = plan->threads * (FO_VECTOR_BYTES / itemsize);
-  plan->groups = (int)fo_clamp(fo_floor_pow2(wanted), plan->threads, most);
-  plan->units_per_line = fo_ceil_div(layout->kept[0].size, plan->groups);
-  plan->blocks = layout->slices / layout->kept[0].size * plan->units_per_line;
-  plan->scratch_bytes = plan->threads * (int)sizeof(float);
-  plan->shared_bytes = plan->scratch_bytes + (int)(plan->groups * bytes);
-  return true;
+static uint32_t staged_operands(const fo_token_job* job) {
+  return 1U << FO_LOGITS | 1U << FO_GRADIENT | 1U << FO_INDEX | 1U << FO_CLASS_MASK |
+         (smooths_over_weights(job) ? 1U << FO_CLASS_WEIGHT : 0);
+}
+
+// The maximum, the target's logit, and from one to three sums.
+static int staged_state_bytes(const fo_token_job* job) {
+  const int sums =
+      job->options.smoothing != 0 ? 3 : 1 + fo_traits_of(job->options.form).has_entropy;
+  return (2 + sums) * (int)sizeof(float);
+}
+
+static bool has_few_classes(const fo_token_job* job, const fo_planner* planner) {
+  const fo_token_options* options = &job->options;
+  const int64_t bytes = options->classes * fo_input_itemsize(planner);
+  const bool is_peeled =
+      !planner->maps && bytes % FO_VECTOR_BYTES != 0 && !fo_lies_across(&job->operands.layout);
+  return has_usual_options(job) && job->extras.picks == 1 && fo_is_plain(planner) &&
+         fo_is_loss(options->form) && options->z_loss == 0 &&
+         options->classes == fo_axis_length(planner) && !fo_has(&job->operands, FO_TOKEN_WEIGHT) &&
+         job->operands.dtype[FO_INDEX] == FO_I64 &&
+         bytes <= (is_peeled ? FO_LONGEST_WHOLE_PEELED_TOKEN : FO_LONGEST_WHOLE_TOKEN);
+}
+
+// Returns false, with the plan as it was, if the strategy has no kernel for the job.
+static bool try_strategy(const fo_token_job* job, const fo_planner* planner, int strategy,
+                         fo_plan* plan) {
+  const bool remakes_stats = job->pass.differentiates && !fo_has(&job->operands, FO_TOKEN_STATS);
+  if (strategy == FO_PACKED && (job->pass.can_stage || remakes_stats))
+    return has_few_classes(job, planner) && fo_plan_whole_slices(planner, plan);
+  if (!job->pass.can_stage || !can_stage(job)) return false;
+  if (strategy == FO_PANELS) return has_usual_options(job) && fo_plan_panels(planner, plan);
+  return strategy == FO_STAGED && fo_plan_staged(planner, plan);
+}
+
+// Returns false if teams suit the job best.
+static bool plan_without_teams(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
+  if (planner->request->strategy)
+    return try_strategy(job, planner, planner->request->strategy, plan);
+  const fo_layout* layout = &job->operands.layout;
+  const int64_t classes = fo_axis_length(planner);
+  const int64_t itemsize = fo_input_itemsize(planner);
+  if (layout->slices * classes < FO_FEWEST_STAGED_ELEMENTS) return false;
+  const bool across = fo_lies_across(layout);
+  const bool is_wide = across && fo_suits_panels(planner);
+  if (try_strategy(job, planner, FO_PACKED, plan)) return true;
+  if (is_wide && classes > FO_LONG_REGISTER_AXIS && try_strategy(job, planner, FO_PANELS, plan))
+    return true;
+  const bool is_awkward =
+      across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN || smooths_over_weights(job);
+  return is_awkward && layout->slices >= FO_STAGED_SLICES &&
+         try_strategy(job, planner, FO_STAGED, plan);
 }
 
 static bool has_aligned_rows(const fo_operands* operands, int operand) {
@@ -94,6 +127,28 @@ static void choose_access(const fo_token_job* job, const fo_planner* planner, fo
   plan->peel = 0;
 }
 
+// Sizes the teams of a forward pass that can fill half the chip with a block or less for each
+// token.
+static bool even_out_waves(const fo_planner* planner, const fo_plan* plan, int64_t lanes,
+                           fo_plan_request* wanted) {
+  const int64_t wave = (int64_t)planner->limits->multiprocessors * FO_MAX_THREADS *
+                       FO_RESIDENT_BLOCKS(plan->access, 0);
+  if (plan->units * lanes < 3 * wave * FO_FEWEST_TOKEN_WAVES) lanes = fo_min(lanes, FO_SMALL_BLOCK);
+  if (plan->units * lanes * 2 < wave || wanted->lanes > 0 || wanted->splits > 0) return false;
+  const int64_t for_one_wave = fo_floor_pow2(wave / plan->units);
+  if (plan->units * lanes < wave * FO_FEWEST_TOKEN_WAVES &&
+      for_one_wave >= FO_SHORT_FORWARD_LANES) {
+    lanes = fo_min(lanes, for_one_wave);
+  } else if (plan->units * lanes > wave) {
+    const int64_t tiles = fo_axis_length(planner) / ((int64_t)plan->depth * plan->width);
+    while (plan->units * lanes < wave * FO_FEWEST_TOKEN_WAVES && lanes < FO_WARP &&
+           tiles >= 2 * lanes * FO_SHORT_FORWARD_TILES)
+      lanes *= 2;
+  }
+  wanted->lanes = (int)lanes, wanted->splits = 1;
+  return true;
+}
+
 // Where the slice operators' choices give a thread too little to do. 0 leaves one to them.
 static void size_teams(const fo_planner* planner, const fo_plan* plan, fo_plan_request* wanted) {
   const int64_t tiles = fo_ceil_div(fo_axis_length(planner), (int64_t)plan->depth * plan->width);
@@ -107,6 +162,8 @@ static void size_teams(const fo_planner* planner, const fo_plan* plan, fo_plan_r
     const int64_t fewest =
         fo_clamp(tiles / FO_SHORT_FORWARD_TILES, FO_FEWEST_FORWARD_LANES, FO_SHORT_FORWARD_LANES);
     lanes = fo_clamp(tiles / FO_FORWARD_TILES, fewest, plan->threads);
+    if (plan->strategy == FO_ROWS && even_out_waves(planner, plan, fo_floor_pow2(lanes), wanted))
+      return;
   }
   const int64_t full_chip = (int64_t)planner->limits->multiprocessors * FO_THREADS_TO_FILL;
   if (plan->strategy == FO_ROWS && plan->units * lanes >= full_chip) {
@@ -146,6 +203,13 @@ bool fo_plan_tokens(const fo_token_job* job, const fo_limits* limits,
       .state_values = job->extras.describes ? FO_DESCRIBED_STATE_VALUES : STATE_VALUES,
       .needs_scratch = true,
       .avoids_awkward_clusters = true,
+      .staged = staged_operands(job),
+      .staged_state_bytes = staged_state_bytes(job),
+      .panel_state_bytes = (staged_state_bytes(job) > 12 ? STATE_VALUES : 2) * (int)sizeof(float),
+      .map_bytes = FO_PANEL_TOKEN_MAP_BYTES,
+      .bias = FO_NO_OPERAND,
+      .slice_places =
+          fo_itemsize(job->operands.dtype[FO_INDEX]) / fo_itemsize(job->operands.dtype[FO_LOGITS]),
       .limits = &usable,
       .request = &wanted,
   };
@@ -159,7 +223,7 @@ bool fo_plan_tokens(const fo_token_job* job, const fo_limits* limits,
     wanted.lanes = (int)fo_requested_or(wanted.lanes, pick_lanes);
   // In a grid's second launch, a block could write over the target's logit before another read it.
   if (planner.sums && planner.maps) usable.has_workspace = false;
-  if (!plan_staged(job, &planner, plan)) plan_teams(job, &planner, &wanted, plan);
+  if (!plan_without_teams(job, &planner, plan)) plan_teams(job, &planner, &wanted, plan);
   if (job->extras.total) {
     plan->totals = plan->blocks / plan->splits;
     plan->totals_offset = plan->workspace_bytes;

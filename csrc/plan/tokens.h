@@ -1,5 +1,5 @@
-// How a job on logits is laid over a GPU: rows or columns with a token a team, or packed with
-// `groups` tokens a block.
+// How a job on logits is laid over a GPU: rows or columns with a token a team, packed with a token
+// a thread, in panels, or staged.
 #ifndef FUSEDOPS_PLAN_TOKENS_H
 #define FUSEDOPS_PLAN_TOKENS_H
 
@@ -11,6 +11,9 @@
 
 // That blocks exchange for a token, in a job that describes its scores.
 #define FO_DESCRIBED_STATE_VALUES 12
+
+// What a panel keeps for a token in backward.
+#define FO_PANEL_TOKEN_MAP_BYTES 24
 
 // As for a linear form's unrounded logits.
 static inline bool fo_narrows_gradient(const fo_token_job* job) {

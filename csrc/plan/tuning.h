@@ -12,7 +12,7 @@ enum {
   FO_RESERVED_SHARED = 1024,  // that the driver takes from a multiprocessor for each block
 };
 
-// Blocks, and the choice of a strategy: plan/slices.c and plan/access.c.
+// Blocks: plan/slices.c and plan/access.c.
 enum {
   // Where nothing asks for more, since a multiprocessor refills sooner with small blocks.
   FO_SMALL_BLOCK = 128,
@@ -30,17 +30,81 @@ enum {
   FO_WARP_SPACED_COLUMNS = 1024,
 };
 
+// Which strategy suits a job: plan/choice.c and plan/tokens.c. Lengths are in elements, or in bytes
+// where they say so.
+enum {
+  // For a smaller job, delay matters more than bandwidth, and panels and boxes take long to start.
+  FO_FEWEST_STAGED_ELEMENTS = 1 << 18,
+  // Short rows that end inside a pack go faster packed, and so do shorter ones that are written and
+  // end inside a sector.
+  FO_LONGEST_UNALIGNED_ROW_BYTES = 1024,
+  FO_LONGEST_BYTES_OFF_SECTOR = 400,
+  // Twice this with options, which cost a panel more.
+  FO_LONGEST_PACKED_TRANSPOSITION_BYTES = 256,
+  // A box takes groups up to the first size faster than panels do. Below the second, it is not
+  // worth its set-up.
+  FO_LARGEST_STAGED_GROUP_BYTES = 32 << 10,
+  FO_SMALLEST_BOX_BYTES = 12 << 10,
+  // A shorter row leaves a team little but the edges that it peels.
+  FO_SHORTEST_PEELED_ROW = 64,
+  FO_SHORTEST_BYTES_OUT_OF_STEP = 1024,  // with its mask or its bias
+  // From here on, the general tile sums fp32 as fast as memory gives it.
+  FO_SHORTEST_GENERAL_ROW = 256,
+  // Shorter lines waste most of each load across the axis, and of each unaligned panel or store.
+  FO_SHORTEST_LINE_BYTES = 64,
+  FO_SHORTEST_PANEL_BYTES = 128,
+  // A panel's lanes must merge, which a thread that takes single elements is spared. So panels pay
+  // only from these lengths: to sum, and to write as well.
+  FO_SHORTEST_SUMMED_PANEL = 340,
+  FO_SHORTEST_WRITTEN_PANEL = 48,
+  // Plain aligned columns are as fast by teams, but for these lengths: from the first to sum rows
+  // that straddle cache lines, and between the others to write.
+  FO_SHORTEST_ALIGNED_PANEL = 512,
+  FO_SHORTEST_HELD_PANEL = 176,
+  FO_LONGEST_HELD_PANEL = 6000,
+  // A thread takes whole tokens of up to this many bytes. Longer ones leave too few warps room, but
+  // a team that peels them in forward is slower still.
+  FO_LONGEST_WHOLE_TOKEN = 448,
+  FO_LONGEST_WHOLE_PEELED_TOKEN = 800,
+  // Up to this many bytes, a token's stats cost more to save than to make again.
+  FO_LONGEST_SHORT_TOKEN = 128,
+};
+
+// The staged strategy: plan/staged. Lengths are in bytes.
+enum {
+  // A thread's part of a box of whole slices, of one that only a cluster holds, and of a chunk.
+  // Each box costs it several hundred instructions, so these are as large as occupancy allows.
+  FO_WHOLE_BOX_BYTES = 256,
+  FO_TALL_BOX_BYTES = 352,
+  FO_CHUNK_BYTES = 192,
+  // Its part of a piece of results, which needs room beside a tall box.
+  FO_PIECE_BYTES = 64,
+  // Runs should be this long. They may be as short as the next two, to keep a slice in one block.
+  FO_STAGED_RUN_BYTES = 1024,
+  FO_SHORTEST_RUN = 256,
+  FO_SHORTEST_HELD_RUN = 128,
+  // Merging more lanes than these costs more than going through a slice in chunks.
+  FO_MOST_WHOLE_LANES = 8,
+  // With these, a chunk has runs of some length both ways.
+  FO_TRANSPOSING_LANES = 8,
+  // Of a block that sums, or it would have nothing to overlap.
+  FO_FEWEST_CHUNKS = 2,
+  // More waves than these make a thin last one harmless.
+  FO_WAVES_THAT_EVEN_OUT = 6,
+  // Vectors between runs. More of them find no better banks.
+  FO_MOST_PADDING = 4,
+  // Rows that are read by vectors go faster with these conflicts than as separate runs.
+  FO_BEARABLE_VECTOR_CONFLICTS = 16,
+};
+
 // The packed strategy: plan/packed.c. Lengths are in bytes.
 enum {
-  // Short rows that end inside a pack go faster here, and so do shorter ones that are written and
-  // end inside a sector. Unaligned writes gain up to the largest group.
-  FO_LONGEST_UNALIGNED_ROW = 1024,
-  FO_LONGEST_ROW_OFF_SECTOR = 400,
   FO_LARGEST_GROUP = 2048,
-  // Shorter lines waste most of each load in the columns strategy.
-  FO_SHORTEST_LINE = 64,
   // Many blocks of this size fit a multiprocessor, so that some copy while others compute.
-  FO_PACKED_BLOCK_BYTES = 10 << 10,
+  FO_PACKED_THREAD_BYTES = 160,
+  // A block with options first makes its table, and a lane reads it for each element.
+  FO_SHIFTED_THREAD_BYTES = 224,
+  FO_SHIFTED_LANE_BYTES = 350,
   // For a lane, more than the first leaves too few warps, and less than the last too little work.
   // Above the second, more lanes pay even if they spare no bank conflict.
   FO_MOST_A_LANE = 520,
@@ -48,6 +112,42 @@ enum {
   FO_FEWEST_A_LANE = 24,
   // Up to this many turns of shared memory for a load cost less than more lanes do.
   FO_BEARABLE_CONFLICTS = 3,
+};
+
+// Panels: plan/panels.c. Lengths are a thread's, in bytes.
+enum {
+  // A lane's states cost as much to merge as several rows do to sum.
+  FO_FEWEST_PANEL_ROWS = 8,
+  FO_FEWEST_SPLIT_PANEL_ROWS = 64,
+  // A streamed panel gets a lane for each this many rows, until its runs are down to 512 bytes.
+  FO_STREAMED_PANEL_ROWS = 64,
+  FO_STREAMING_LANES = 8,
+  // If it transposes, the runs that it writes must be long too.
+  FO_TRANSPOSING_PANEL_LANES = 32,
+  FO_TRANSPOSED_PANEL_BYTES = 320,
+  // The most rows whose shifts are worth a table in shared memory.
+  FO_MOST_HELD_SHIFTS = 2048,
+  // Up to this much is fetched at once. From stats, a block streams up to the second.
+  FO_WHOLE_PANEL_BYTES = 128,
+  FO_MAPPED_PANEL_BYTES = 384,
+  // Between two passes.
+  FO_HELD_PANEL_BYTES = 416,
+  FO_MOST_HELD_LANES = 64,
+  // Hundredths of the memory floor. The first two are divided by a panel's vectors, and the third
+  // by a thread's.
+  FO_COST_OF_HALOS = 350,
+  FO_COST_OF_EDGES = 110,
+  FO_COST_OF_SET_UP = 150,
+  FO_COST_OF_A_CLUSTER = 10,
+  FO_COST_OF_A_LARGE_CLUSTER = 22,
+  FO_COST_OF_IDLING = 60,
+  FO_COST_OF_STREAMING = 90,
+  FO_COST_OF_TRANSPOSING_TWICE = 125,
+  // The threads that write a column of transposed results: enough for whole sectors, and few enough
+  // for each to make up for its set-up.
+  FO_VECTORS_A_WRITER = 2,
+  FO_FEWEST_WRITERS = 2,
+  FO_MOST_WRITERS = 8,
 };
 
 // Teams, in the rows and columns strategies: plan/teams.c.
@@ -62,6 +162,9 @@ enum {
   // Runs of less than 64 bytes a team and access leave L2 too many requests.
   FO_FEWEST_VECTOR_LANES = 4,
   FO_FEWEST_SCALAR_LANES = 8,
+  FO_FEWEST_LANES_TO_REDUCE = 8,
+  // Fewer can't peel up to a cache line, and their writes end within sectors.
+  FO_FEWEST_PEELING_WRITERS = 16,
   // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
   FO_ROW_TILES_TO_REDUCE = 8,
   FO_COLUMN_TILES_TO_REDUCE = 64,
@@ -118,13 +221,9 @@ enum {
   FO_THREADS_TO_FILL = 2048,
   // With more indices than classes, or to finish, a token gets a lane for each this many.
   FO_PICKS_A_LANE = 16,
-  // Longer tokens would leave too few threads room in shared memory.
-  FO_LONGEST_STAGED_TOKEN = 512,
-  FO_STAGED_BLOCK_BYTES = 40 << 10,
-  // Across memory, a line of fewer tokens leaves threads of a block with none.
-  FO_SHORTEST_STAGED_LINE = 128,
-  // A small job's blocks take fewer tokens, so that each multiprocessor gets this many.
-  FO_STAGED_BLOCKS_A_MULTIPROCESSOR = 4,
+  // Forward's blocks should make one wave, or at least this many. Blocks of the most threads need
+  // three times as many.
+  FO_FEWEST_TOKEN_WAVES = 4,
 };
 
 // The merge: plan/merge.c.
@@ -234,8 +333,5 @@ enum {
   // A token's own arithmetic costs about as much as this many logits.
   FO_LOGITS_FOR_A_TOKEN = 16,
 };
-
-// The shortcuts save no stats. Finding them again is free while the input is about the size of L2.
-enum { FO_MOST_ELEMENTS_WITHOUT_STATS = 1 << 23 };
 
 #endif

@@ -2,11 +2,13 @@
 #include "python/binding.h"
 
 static const char* const STRATEGIES[] = {
-    [FO_SERIAL] = "serial",         [FO_REGISTERS] = "registers", [FO_PACKED] = "packed",
-    [FO_SHORT_ROWS] = "short_rows", [FO_ROWS] = "rows",           [FO_COLUMNS] = "columns"};
+    [FO_SERIAL] = "serial", [FO_REGISTERS] = "registers", [FO_STAGED] = "staged",
+    [FO_PACKED] = "packed", [FO_PANELS] = "panels",       [FO_SHORT_ROWS] = "short_rows",
+    [FO_ROWS] = "rows",     [FO_COLUMNS] = "columns"};
 static const char* const ACCESSES[] = {
-    [FO_VECTOR] = "vector", [FO_SCALED] = "scaled",   [FO_SCALAR] = "scalar",
-    [FO_SINGLE] = "single", [FO_GENERAL] = "general", [FO_WIDE] = "wide"};
+    [FO_VECTOR] = "vector", [FO_SCALED] = "scaled", [FO_BIASED] = "biased",
+    [FO_SCALAR] = "scalar", [FO_SINGLE] = "single", [FO_GENERAL] = "general",
+    [FO_WIDE] = "wide"};
 static const char* const JOINS[] = {
     [FO_UNJOINED] = "unjoined", [FO_CLUSTER] = "cluster", [FO_GRID] = "grid"};
 
@@ -29,10 +31,22 @@ bool fo_add_plan_names(PyObject* module) {
 
 PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
   (void)module;
-  static char* names[] = {"strategy",    "access",          "join",    "threads",
-                          "lanes",       "splits",          "groups",  "resident_tiles",
-                          "max_cluster", "multiprocessors", "backend", "no_early_launch",
-                          "records",     "instruction_set", NULL};
+  static char* names[] = {"strategy",
+                          "access",
+                          "join",
+                          "threads",
+                          "lanes",
+                          "splits",
+                          "groups",
+                          "thread_bytes",
+                          "resident_tiles",
+                          "max_cluster",
+                          "multiprocessors",
+                          "backend",
+                          "no_early_launch",
+                          "records",
+                          "instruction_set",
+                          NULL};
   fo_overrides chosen = {.records = false};
   fo_plan_request* request = &chosen.request;
   PyObject* backend = NULL;
@@ -40,10 +54,10 @@ PyObject* fo_py_override(PyObject* module, PyObject* args, PyObject* keywords) {
   int records = 0;
   int instruction_set = 0;
   if (!PyArg_ParseTupleAndKeywords(
-          args, keywords, "|$iiiiiiiiiiOppi", names, &request->strategy, &request->access,
+          args, keywords, "|$iiiiiiiiiiiOppi", names, &request->strategy, &request->access,
           &request->join, &request->threads, &request->lanes, &request->splits, &request->groups,
-          &request->resident_tiles, &chosen.max_cluster, &chosen.multiprocessors, &backend,
-          &no_early_launch, &records, &instruction_set)) {
+          &request->thread_bytes, &request->resident_tiles, &chosen.max_cluster,
+          &chosen.multiprocessors, &backend, &no_early_launch, &records, &instruction_set)) {
     return NULL;
   }
   chosen.cpu_stand_in = backend ? PyLong_AsVoidPtr(backend) : NULL;
@@ -75,8 +89,8 @@ PyObject* fo_py_last_plan(PyObject* module, PyObject* unused) {
   const fo_plan* plan = &fo_py_overrides.last_plan;
   return Py_BuildValue("{si,si,si,si,si,si,si,si,si,si,sL,sn}", "strategy", plan->strategy,
                        "access", plan->access, "join", plan->join, "threads", plan->threads,
-                       "lanes", plan->lanes, "splits", plan->splits, "groups", plan->groups, "peel",
-                       plan->peel, "resident_tiles", plan->cached_tiles + 1, "shared_bytes",
+                       "lanes", plan->lanes, "splits", plan->splits, "rounds", plan->staging.rounds,
+                       "peel", plan->peel, "resident_tiles", plan->cached_tiles + 1, "shared_bytes",
                        plan->shared_bytes, "blocks", (long long)plan->blocks, "workspace_bytes",
                        (Py_ssize_t)plan->workspace_bytes);
 }

@@ -74,6 +74,12 @@ FO_DEVICE int share_of(const P& p, int64_t count, int lane) {
                                                    : padded / uint32_t(p.axis_lanes));
 }
 
+// The elements of a row that are taken in whole packs, after `head` single ones.
+template <int kWidth, class P>
+FO_DEVICE int64_t body_of(const P& p, int head) {
+  return max(p.dims[kAxis].size - head - p.reserve, int64_t(0)) & -kWidth;
+}
+
 // Moves a unit's cursor to a lane's first pack. Rows skip `head` elements first.
 template <Walk kWalk, int kWidth, class P>
 FO_DEVICE Cursor find_packs(const P& p, Cursor cursor, int lane, int head) {
@@ -85,7 +91,8 @@ FO_DEVICE Cursor find_packs(const P& p, Cursor cursor, int lane, int head) {
   } else {
     // A lone lane's elements are neighbours, but its row may still end within a pack.
     const bool whole_packs = kIsSimple<P> || (p.spacing == 1 && (p.axis_lanes > 1 || p.peel > 0));
-    const int count = share_of(p, whole_packs ? uint64_t(length) / kWidth : length, lane);
+    const uint64_t body = cursor.width > 0 ? body_of<kWidth>(p, head) : 0;
+    const int count = share_of(p, whole_packs ? body / kWidth : length, lane);
     cursor.packs = whole_packs ? count : int(unsigned(count + kWidth - 1) / kWidth);
     cursor.width = whole_packs ? kWidth : count - (cursor.packs - 1) * kWidth;
     cursor.step(axis, head + int64_t(lane) * (whole_packs ? kWidth : 1));

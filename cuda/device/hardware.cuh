@@ -22,6 +22,11 @@
 
 namespace fo {
 
+FO_DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return dynamic_shared;
+}
+
 // Within 2 ulp. Results below 2^-126 become 0.
 FO_DEVICE float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -102,6 +107,20 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
 }
 
+// For loops of copies, which would else find the start of shared memory anew for each.
+FO_DEVICE uint32_t copy_target(int shared_offset) {
+  auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory() + shared_offset));
+  asm volatile("" : "+r"(target));
+  return target;
+}
+
+// It reads only the first `bytes`.
+FO_DEVICE void start_copy(uint32_t target, const char* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+               "r"(bytes)
+               : "memory");
+}
+
 FO_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
 FO_DEVICE uint32_t round_to_f16_pair(float low, float high) {
@@ -150,6 +169,14 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
   *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
 }
 
+FO_DEVICE uint32_t copy_target(int shared_offset) { return shared_offset; }
+
+FO_DEVICE void start_copy(uint32_t target, const char* global, int bytes) {
+  char* const shared = shared_memory() + target;
+  if (bytes == FO_VECTOR_BYTES) return start_copy(shared, global);
+  FO_NO_UNROLL for (int at = 0; at < bytes; ++at) shared[at] = global[at];
+}
+
 FO_DEVICE void wait_for_own_copies() {}
 #endif
 
@@ -195,11 +222,6 @@ FO_DEVICE void store(char* to, const T& value) {
 
 FO_DEVICE void prefetch(const char* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
-FO_DEVICE char* shared_memory() {
-  extern __shared__ __align__(1024) char dynamic_shared[];
-  return dynamic_shared;
 }
 
 template <class T>

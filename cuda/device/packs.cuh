@@ -150,4 +150,10 @@ FO_DEVICE void with_dtype(int dtype, Use use) {
   }
 }
 
+// The same on the host, for a dtype that packs are compiled for. Returns what `start` does.
+template <class Start>
+bool with_packed_dtype(fo_dtype dtype, Start start) {
+  return dtype == FO_F16 ? start(Half()) : dtype == FO_BF16 ? start(BFloat()) : start(float());
+}
+
 }  // namespace fo

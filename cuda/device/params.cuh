@@ -43,7 +43,7 @@ struct Params {
   int axis_lanes;
   int axis_lane_bits;  // negative if that is no power of two
   int segment_lanes;
-  int peel, cached_tiles, scratch_bytes, groups;
+  int peel, reserve, cached_tiles, scratch_bytes;
   int64_t segments;
   char* workspace;
   Operand operand[kOperands];
@@ -66,7 +66,7 @@ static_assert(sizeof(SliceParams<double>) <= 4096, "the limit on a kernel's argu
 // What FO_SHORT_ROWS may take for granted. These constants hide the members of the same name, so
 // its kernel drops the set-up that other plans need.
 struct SimpleRows : SliceParams<float> {
-  static constexpr int splits = 1, kept_end = kLine + 1;
+  static constexpr int splits = 1, reserve = 0;
 };
 
 template <class P>
@@ -102,9 +102,9 @@ void fill_params(const fo_operands& operands, const fo_plan& plan, const fo_laun
   p.axis_lane_bits = power_of_two ? fo_floor_log2(plan.axis_lanes) : -1;
   p.segment_lanes = plan.lanes * plan.splits / p.axis_lanes;
   p.peel = plan.peel;
+  p.reserve = plan.reserve;
   p.cached_tiles = plan.cached_tiles;
   p.scratch_bytes = plan.scratch_bytes;
-  p.groups = plan.groups;
   p.segments = layout.segments;
   p.workspace = static_cast<char*>(where.workspace);
   describe_operands(operands, plan, &p);

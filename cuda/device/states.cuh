@@ -31,7 +31,7 @@ struct PlainBatch {
     return fold<kCount>(Larger(), [&](int i) { return values[0][i]; });
   }
 
-  FO_DEVICE float largest(float (&others)[kCount - 1]) const {
+  FO_DEVICE float largest(float* others) const {
     return knock_out<kCount>(others, [&](int i) { return values[0][i]; });
   }
 };
@@ -109,19 +109,25 @@ struct alignas(2 * sizeof(Real)) MaxRest {
 
   template <class Batch>
   static FO_DEVICE MaxRest of(const Batch& batch) {
-    Real others[Batch::kCount - 1];
-    const Real top = batch.largest(others);
-    return {top, sum_against(others, top)};
+    if constexpr (Batch::kCount == 1) {
+      const Real only = batch.get(0, 0);
+      return {fmax(only, Real(-INFINITY)), only == only ? 0 : only};
+    } else {
+      Real others[Batch::kCount - 1];
+      const Real top = batch.largest(others);
+      return {top, sum_against(others, top)};
+    }
   }
 
   template <class Batch>
   FO_DEVICE void absorb(const Batch& batch) {
-    Real others[Batch::kCount - 1];
+    Real others[Batch::kCount > 1 ? Batch::kCount - 1 : 1];
     const Real best = batch.largest(others);
     const Real top = fmax(max, best);
-    const Real beaten = exponential(smaller_or_nan(max, best) - finite(top));
-    if (best > max) rest *= beaten;
-    *this = {top, rest + (beaten + sum_against(others, top))};
+    Real added = exponential(smaller_or_nan(max, best) - finite(top));
+    if (best > max) rest *= added;
+    if constexpr (Batch::kCount > 1) added += sum_against(others, top);
+    *this = {top, rest + added};
   }
 
   FO_DEVICE void merge(const MaxRest& other) {

@@ -19,6 +19,13 @@ struct WarpTeam {
       FO_UNROLL for (Real& value : values.item) value = combine(value, shuffle_xor(value, bit));
     }
   }
+
+  template <class Combine>
+  FO_DEVICE float all_reduce(const float& value, Combine combine) const {
+    Array<float, 1> values = {{value}};
+    all_reduce(values, combine);
+    return values.item[0];
+  }
 };
 
 struct Team {

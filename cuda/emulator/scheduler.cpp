@@ -42,13 +42,19 @@ struct Block {
   unsigned running;
 };
 
+struct Copy {
+  char* shared;
+  const char* global;
+  int bytes;
+};
+
 struct Thread {
   ucontext_t context;
   unsigned index, block;
   bool done;
   const Barrier* awaited;
   unsigned awaited_generation, cluster_generation;
-  std::vector<std::pair<char*, const char*>> copies;
+  std::vector<Copy> copies;
 };
 
 const std::function<void()>* kernel;
@@ -139,13 +145,20 @@ char* shared_memory() { return own_block().shared.data()->bytes; }
 const char* shared_memory_of(int cluster_rank) { return blocks[cluster_rank].shared.data()->bytes; }
 
 void start_copy(char* shared, const char* global) {
+  start_copy(shared - shared_memory(), global, FO_VECTOR_BYTES);
+}
+
+// Until the wait, what was there is gone and what comes has not arrived.
+void start_copy(uint32_t target, const char* global, int bytes) {
+  char* const shared = shared_memory() + target;
   check_access(shared, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
   check_access(global, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
-  current->copies.emplace_back(shared, global);
+  memset(shared, kPoison, FO_VECTOR_BYTES);
+  current->copies.push_back({shared, global, bytes});
 }
 
 void wait_for_own_copies() {
-  for (const auto& [shared, global] : current->copies) memcpy(shared, global, FO_VECTOR_BYTES);
+  for (const auto& [shared, global, bytes] : current->copies) memcpy(shared, global, bytes);
   current->copies.clear();
 }
 

@@ -19,7 +19,8 @@ typedef bool fo_token_launcher(const fo_token_job*, const fo_plan*, const fo_lau
 #define FO_DECLARE_TOKEN_LAUNCHER(name, ...) fo_token_launcher fo_cuda_##name;
 FO_SLICE_OPERATORS(FO_DECLARE_SLICE_LAUNCHER)
 FO_TOKEN_PASSES(FO_DECLARE_TOKEN_LAUNCHER)
-fo_token_launcher fo_cuda_tokens_staged, fo_cuda_tokens_total;
+fo_token_launcher fo_cuda_tokens_staged, fo_cuda_tokens_panels, fo_cuda_tokens_few_classes,
+    fo_cuda_tokens_total;
 
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_sums(const fo_sum_job*, const fo_sum_plan*, const fo_launch*, fo_error*);

@@ -3,7 +3,9 @@
 
 #include "skeletons/operator.cuh"
 #include "skeletons/packed.cuh"
+#include "skeletons/panel_slices.cuh"
 #include "skeletons/registers.cuh"
+#include "skeletons/staged_slices.cuh"
 #include "skeletons/team.cuh"
 #include "tiles/general.cuh"
 #include "tiles/scalar.cuh"
@@ -16,12 +18,16 @@ class Dispatch {
  public:
   static bool run(const fo_slice_job* job, const fo_plan* plan, const fo_launch* where,
                   fo_error* error) {
+    if (plan->strategy == FO_STAGED) {
+      using Work = StagedSlices<Op>;
+      return launch_staged<Work>(Work::make_params(*job, *plan, *where), *plan, *where, error);
+    }
     const Dispatch dispatch = {*job, *plan, *where, error};
     if (plan->access == FO_WIDE) return dispatch.template general<double>();
     if (plan->access == FO_GENERAL) return dispatch.template general<float>();
-    if (job->operands.dtype[FO_INPUT] == FO_F16) return dispatch.template plain<Half>();
-    if (job->operands.dtype[FO_INPUT] == FO_BF16) return dispatch.template plain<BFloat>();
-    return dispatch.template plain<float>();
+    return with_packed_dtype(job->operands.dtype[FO_INPUT], [&](auto type) {
+      return dispatch.template uniform<decltype(type)>();
+    });
   }
 
   const fo_slice_job& job;
@@ -55,13 +61,13 @@ class Dispatch {
     }
   }
 
-  template <class T>
-  bool short_rows() const {
+  template <template <class, class, int> class Tile, class T>
+  bool rows() const {
+    if (plan.strategy == FO_ROWS) return team<Walk::kRows, Tile<Op, T, FO_VECTOR_DEPTH>>();
     const SimpleRows params = {make_params<float>(job, plan, where)};
-    if (plan.access == FO_SCALED) return start<short_rows_kernel<Op, ScaledTile<Op, T>>>(params);
-    if (plan.depth == 2) return start<short_rows_kernel<Op, VectorTile<Op, T, 2>>>(params);
-    if (plan.depth == 3) return start<short_rows_kernel<Op, VectorTile<Op, T, 3>>>(params);
-    return start<short_rows_kernel<Op, VectorTile<Op, T>>>(params);
+    if (plan.depth == 2) return start<short_rows_kernel<Op, Tile<Op, T, 2>>>(params);
+    if (plan.depth == 3) return start<short_rows_kernel<Op, Tile<Op, T, 3>>>(params);
+    return start<short_rows_kernel<Op, Tile<Op, T, FO_VECTOR_DEPTH>>>(params);
   }
 
   template <class Real>
@@ -73,30 +79,51 @@ class Dispatch {
   template <class T, int kDepth = 2>
   bool registers() const {
     if constexpr (kDepth < (Op::kInputs == 1 ? FO_LONG_REGISTER_AXIS : FO_REGISTER_AXIS)) {
-      if (plan.depth > kDepth) return registers<T, FO_REGISTER_DEPTH(kDepth + 1)>();
+      if (plan.depth > kDepth) return registers<T, kDepth + 2>();
+    }
+    using Vector = VectorTile<Op, T, kDepth>;
+    using Scalar = ScalarTile<Op, T, kDepth>;
+    if constexpr (kDepth <= FO_SHIFTED_VECTOR_AXIS) {
+      if (plan.access == FO_VECTOR && plan.shifts)
+        return start<registers_kernel<Op, ShiftedTile<Op, Vector>>>();
     }
     if constexpr (kDepth <= FO_REGISTER_AXIS || !Op::kMaps) {
-      if (plan.access == FO_VECTOR) return start<registers_kernel<Op, VectorTile<Op, T, kDepth>>>();
+      if (plan.access == FO_VECTOR) return start<registers_kernel<Op, Vector>>();
     }
-    return start<registers_kernel<Op, ScalarTile<Op, T, kDepth>>>();
+    // Fewer of the long ones, which take long to compile.
+    using Shifted = ScalarTile<Op, T, kDepth <= FO_REGISTER_AXIS ? kDepth : (kDepth + 3) / 4 * 4>;
+    if (plan.shifts) return start<registers_kernel<Op, ShiftedTile<Op, Shifted>>>();
+    return start<registers_kernel<Op, Scalar>>();
   }
 
+  // For streams of one dtype.
   template <class T>
-  bool plain() const {
-    if (plan.strategy == FO_PACKED) return start<packed_kernel<Op, T>>();
-    if (plan.strategy == FO_SHORT_ROWS) return short_rows<T>();
-    if (plan.access == FO_SCALED) return team<Walk::kRows, ScaledTile<Op, T>>();
-    if (plan.strategy == FO_ROWS) return team<Walk::kRows, VectorTile<Op, T>>();
-    if (plan.strategy == FO_COLUMNS) {
-      return plan.access == FO_VECTOR ? team<Walk::kColumns, VectorTile<Op, T>>()
-                                      : team<Walk::kColumns, ScalarTile<Op, T>>();
+  bool uniform() const {
+    if (plan.strategy == FO_PANELS)
+      return launch_panels<PanelSlices<Op, T>>(make_params<float>(job, plan, where), plan, where,
+                                               error);
+    if (plan.strategy == FO_PACKED) {
+      const PackedParams params = {make_params<float>(job, plan, where), plan.packing};
+      return plan.shifts ? start<packed_kernel<Op, T, true>>(params)
+                         : start<packed_kernel<Op, T, false>>(params);
     }
     if (plan.access == FO_SINGLE) {
       if (plan.depth < FO_REGISTER_AXIS)
         return start<registers_kernel<Op, ScalarTile<Op, T, FO_REGISTER_AXIS / 2, 1>>>();
       return start<registers_kernel<Op, ScalarTile<Op, T, FO_REGISTER_AXIS, 1>>>();
     }
-    return registers<T>();
+    if (plan.strategy == FO_REGISTERS) return registers<T>();
+    if (plan.strategy == FO_COLUMNS) {
+      if constexpr (!Op::kMaps) {
+        if (plan.shifts) return team<Walk::kColumns, ShiftedTile<Op, ScalarTile<Op, T>>>();
+      }
+      return plan.access == FO_VECTOR ? team<Walk::kColumns, VectorTile<Op, T>>()
+                                      : team<Walk::kColumns, ScalarTile<Op, T>>();
+    }
+    if constexpr (Op::kInputs == 1) {
+      if (plan.access == FO_BIASED) return rows<BiasedTile, T>();
+    }
+    return plan.access == FO_SCALED ? rows<ScaledTile, T>() : rows<VectorTile, T>();
   }
 };
 

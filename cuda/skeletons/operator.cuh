@@ -11,6 +11,8 @@ template <const fo_slice_operator& kOp>
 struct SliceOperator {
   static constexpr int kInputs = kOp.from_result ? 2 : 1;
   static constexpr bool kMaps = kOp.maps;
+  static constexpr bool kIsGradient = kOp.is_gradient;
+  static constexpr bool kTransposes = kOp.maps && !kOp.is_gradient;  // see fo_planner
   static constexpr bool kReadsStats = kOp.maps && kOp.has_stats;
   static constexpr Filler kFiller = kOp.from_result ? Filler::kZero : Filler::kMinusInfinity;
   static constexpr float kMaskedResult = kOp.masks_to_minus_infinity ? -INFINITY : 0;
@@ -54,7 +56,16 @@ using MapsFromStats =
 template <class Op>
 using MapCall = decltype(any<const Map<Op>>()(any<float (*)(int)>()));
 
+template <class Op>
+Map<Op> map_or_nothing(int);
+
+template <class Op>
+std::false_type map_or_nothing(...);
+
 }  // namespace asked
+
+template <class Op>
+using MapOf = decltype(asked::map_or_nothing<Op>(0));
 
 template <class Op, const fo_slice_operator& kOp>
 constexpr bool check_operator() {

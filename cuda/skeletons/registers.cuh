@@ -8,7 +8,8 @@ namespace fo {
 // Left alone, the compiler takes up to twice the registers that the tile needs.
 template <class Op, class Tile, int kSlices>
 constexpr int resident_blocks_for() {
-  constexpr int held = Op::kInputs * Tile::kDepth * 4 + (Op::kMaps ? 3 * kSlices + 8 : 0);
+  constexpr int held = int(sizeof(Tile) - sizeof(Tile::items)) / 4 +
+                       Op::kInputs * Tile::kDepth * 4 + (Op::kMaps ? 3 * kSlices + 8 : 0);
   if (held <= 16 && kSlices > 4) return 5;
   return held <= 16 ? 6 : held <= 32 ? 4 : held <= 48 ? 3 : held <= 80 ? 2 : 1;
 }
@@ -20,7 +21,7 @@ FO_DEVICE void finish_tile(const SliceParams<float>& p, const Cursor& unit, cons
   if constexpr (Op::kMaps) Op::prefetch_slices(p, unit);
   Tile tile;
   tile.load(p, cursor, 0);
-  if constexpr (Tile::kAccess == FO_SCALED) tile.hide_masked(p);
+  if constexpr (FO_SCALES_VECTORS(Tile::kAccess)) tile.hide_masked(p);
   State states[kSlices];
   FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s] =
       State::of(TileBatch<Tile, kSlices>{tile, s});
@@ -48,7 +49,7 @@ void registers_kernel(FO_PARAMS(SliceParams<float>) p) {
 
 // Part of a warp holds an aligned row.
 template <class Op, class Tile>
-FO_KERNEL((resident_blocks_for < Op, Tile, Tile::kAccess == FO_SCALED ? 4 : 1 > ()))
+FO_KERNEL((resident_blocks_for<Op, Tile, 1>()))
 void short_rows_kernel(FO_PARAMS(SimpleRows) p) {
   const Seat seat = find_seat<Walk::kRows>(p);
   const Cursor unit = find_unit<Walk::kRows, Tile::kWidth>(p, seat.unit);

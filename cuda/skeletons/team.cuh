@@ -13,7 +13,7 @@ constexpr int kSlicesOf = kWalk == Walk::kColumns ? Tile::kWidth : 1;
 template <class Tile, class State, int kSlices>
 FO_DEVICE void absorb_tile(const SliceParams<typename Tile::Real>& p, Tile& tile,
                            State (&states)[kSlices]) {
-  if constexpr (Tile::kAccess == FO_SCALED) tile.hide_masked(p);
+  if constexpr (FO_SCALES_VECTORS(Tile::kAccess)) tile.hide_masked(p);
   FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].absorb(TileBatch<Tile, kSlices>{tile, s});
 }
 

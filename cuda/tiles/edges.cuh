@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/states.cuh"
-#include "tiles/vector.cuh"
+#include "tiles/scaled.cuh"
 
 namespace fo {
 
@@ -30,7 +30,7 @@ struct RowEdges {
   template <class P, class Visit>
   FO_DEVICE void for_each(const P& p, const Cursor& row, int lane, Visit visit) const {
     const int64_t length = p.dims[kAxis].size;
-    const int tail = int(length - head) & (kWidth - 1);
+    const int tail = int(length - head - body_of<kWidth>(p, head));
     if (row.width > 0 && lane < head) visit(0, lane * int64_t(sizeof(T)));
     if (row.width > 0 && lane < tail) visit(1, (length - tail + lane) * int64_t(sizeof(T)));
   }
@@ -47,18 +47,40 @@ struct RowEdges {
       }
     });
   }
+};
 
-  FO_DEVICE float get(const SliceParams<float>& p, int input, int edge) const {
-    return rounded_product(widen(items[input][edge]), p.scale);
+// With a slice operator's arithmetic.
+template <class Op, class T, bool kHasOptions>
+struct SliceEdges : RowEdges<Op, T> {
+  PlainBatch<Op::kInputs, 2> scores;
+  uint32_t kept = 3;
+
+  FO_DEVICE SliceEdges(const SliceParams<float>& p, const Cursor& row, int lane)
+      : RowEdges<Op, T>(p, row, lane) {
+    if (kHasOptions && p.peel > 0) score(p, row, lane);
+  }
+
+  FO_DEVICE void score(const SliceParams<float>& p, const Cursor& row, int lane) {
+    FO_UNROLL for (auto& pair : scores.values) pair[0] = pair[1] = filler<float, Op::kFiller>();
+    this->for_each(p, row, lane, [&](int edge, int64_t offset) {
+      const Shift shift = Shift::read(p, row, uint64_t(offset) / sizeof(T));
+      if (shift.kept == 0) kept &= ~(1U << edge);
+      FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+        scores.values[input][edge] = shift.kept_score<Op>(p, widen(this->items[input][edge]));
+      }
+    });
+  }
+
+  FO_DEVICE float get(int input, int edge) const {
+    return kHasOptions ? scores.get(input, edge) : widen(this->items[input][edge]);
   }
 
   template <class State>
   FO_DEVICE void add_to(const SliceParams<float>& p, State& state) const {
     if (p.peel == 0) return;
     PlainBatch<Op::kInputs, 2> batch;
-    FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) {
-      batch.values[i / 2][i % 2] = get(p, i / 2, i % 2);
-    }
+    FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) batch.values[i / 2][i % 2] =
+        get(i / 2, i % 2);
     state.absorb(batch);
   }
 
@@ -66,10 +88,11 @@ struct RowEdges {
   FO_DEVICE void write(const SliceParams<float>& p, const Cursor& row, int lane,
                        const Map& map) const {
     if (p.peel == 0) return;
-    for_each(p, row, lane, [&](int edge, int64_t offset) {
+    this->for_each(p, row, lane, [&](int edge, int64_t offset) {
       const float result =
-          map([&](int input) { return get(p, input, edge); }) * unfolded_factor<Op>(p);
-      store(row.at[FO_OUTPUT] + offset, round_to<T>(result));
+          map([&](int input) { return get(input, edge); }) * unfolded_factor<Op>(p);
+      store(row.at[FO_OUTPUT] + offset,
+            round_to<T>(has_bit(kept, edge) ? result : Op::kMaskedResult));
     });
   }
 };
@@ -81,12 +104,16 @@ struct EdgesFor {
 
 template <class Op, class T>
 struct EdgesFor<Op, Walk::kRows, VectorTile<Op, T>> {
-  using Type = RowEdges<Op, T>;
+  using Type = SliceEdges<Op, T, false>;
 };
 
 template <class Op, class T>
 struct EdgesFor<Op, Walk::kRows, ScaledTile<Op, T>> {
-  using Type = RowEdges<Op, T>;
+  using Type = SliceEdges<Op, T, true>;
+};
+
+template <class Op, class T>
+struct EdgesFor<Op, Walk::kRows, BiasedTile<Op, T>> : EdgesFor<Op, Walk::kRows, ScaledTile<Op, T>> {
 };
 
 }  // namespace fo

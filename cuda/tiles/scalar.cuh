@@ -53,6 +53,15 @@ struct ScalarTile {
     }
   }
 
+  // `kept` has a bit for each pack.
+  FO_DEVICE void hide_all_but(uint32_t kept) {
+    FO_UNROLL for (int i = 0; i < Op::kInputs * kDepth; ++i) {
+      FO_UNROLL for (T& item : items[i / kDepth][i % kDepth]) {
+        if (!has_bit(kept, i % kDepth)) item = filler<T, Op::kFiller>();
+      }
+    }
+  }
+
   FO_DEVICE void refresh(const SliceParams<float>&, const Cursor&, int) {}
 
   FO_DEVICE float get(int input, int k, int v) const { return widen(items[input][k][v]); }

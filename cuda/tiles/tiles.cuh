@@ -42,8 +42,8 @@ struct TileBatch {
   }
 
   template <class Real>
-  FO_DEVICE Real largest(Real (&others)[kCount - 1]) const {
-    Word beaten[kWords - 1];
+  FO_DEVICE Real largest(Real* others) const {
+    Word beaten[kWords > 1 ? kWords - 1 : 1];
     const Word best = knock_out<kWords>(beaten, [&](int i) { return word(i); });
     FO_UNROLL for (int i = 0; i < kCount - kInWord; ++i) {
       others[kInWord - 1 + i] = value_of(beaten[i / kInWord], i % kInWord);

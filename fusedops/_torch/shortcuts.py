@@ -49,7 +49,7 @@ def _node(name: str, shortcut: Any, general: General) -> Any:
 
 def _of_slices(gradients: Callable[..., Any]) -> General:
     def general(options: Any, saved: Any, upstream: Tensor | None) -> Any:
-        (*dtypes, reduced, number, shapes), (input, scale, bias, mask, kept) = options, saved
+        (*dtypes, reduced, number, shapes, _), (input, scale, bias, mask, kept) = options, saved
         if upstream is None:
             return None, None, None
         scores = Scores(input, scale, number, bias, mask)

@@ -64,7 +64,7 @@ def test_plans_keep_to_the_limits(limits):
 
     with planning_for(limits):
         for length, others, dim, dtype, operator in itertools.product(
-            lengths, (1, 7, 200), (0, 1), dtypes, (fusedops.logsumexp, fusedops.softmax, loss)
+            lengths, (1, 7, 200, 201), (0, 1), dtypes, (fusedops.logsumexp, fusedops.softmax, loss)
         ):
             plan = plan_of(operator, (others, length) if dim else (length, others), dim, dtype)
             assert plan["shared_bytes"] <= limits.shared_per_block
@@ -72,7 +72,7 @@ def test_plans_keep_to_the_limits(limits):
             assert (plan["workspace_bytes"] > 0) == (plan["join"] == "grid" or operator is loss)
             if plan["join"] == "grid":
                 side_by_side = -(-plan["blocks"] // limits.multiprocessors)
-                assert side_by_side <= 4
+                assert side_by_side * plan["threads"] <= 4 * 256
                 assert (
                     side_by_side * (plan["shared_bytes"] + KIB) <= limits.shared_per_multiprocessor
                 )
@@ -101,8 +101,25 @@ def test_hopper_holds_tall_columns_in_few_blocks(height):
         plan = plan_of(
             fusedops.softmax, (height, 65_536 * 4096 // height // 64 * 64), 0, torch.bfloat16
         )
+    if plan["strategy"] == "panels":
+        assert plan["join"] != "grid" and height / plan["splits"] / plan["lanes"] >= 12
+        return
     held = plan["splits"] * plan["lanes"] * plan["resident_tiles"] * 4
     assert height <= held < 1.2 * height and plan["resident_tiles"] >= 8
+
+
+@pytest.mark.parametrize("option", ["scale", "bias", "mask"])
+@pytest.mark.parametrize("operator", [fusedops.logsumexp, fusedops.softmax])
+@pytest.mark.parametrize("length", [3, 8, 50, 405, 1001, 4096, 30_001])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_option_along_the_slice_needs_no_general_tile(option, operator, length, dim):
+    shape = (4001, length) if dim else (length, 4001)
+    along = torch.ones((length,) if dim else (length, 1), dtype=torch.bfloat16)
+    value = {"scale": 0.5, "bias": along, "mask": along.bool()}[option]
+    with planning_for(H100):
+        plan = plan_of(operator, shape, dim, torch.bfloat16, **{option: value})
+    is_small = 4001 * length < 1 << 18
+    assert plan["access"] != "general" or (is_small and operator is fusedops.softmax and not dim)
 
 
 def test_a_thin_last_wave_is_split():

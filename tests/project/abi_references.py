@@ -81,7 +81,7 @@ of_slices = (x, None, x, None, 1, False, None)
 of_loss = (target, "none", None, 2, None, None, 0.0, 0.0, None, None, None)
 of_logprobs, head = (target, False, None, None, -1.0), (x, zeros(3, 3), None, 1 << 20, False)
 # What nodes keep.
-for_slices = ((2, None, None, 2, 1.0, None), (x, None, None, None, None))
+for_slices = ((2, None, None, 2, 1.0, None, False), (x, None, None, None, None))
 for_softmax = (for_slices[0], (None, None, None, None, x))
 numbers, arrays = (1.0, 0.0, _C.EACH_LOSS, -100, 0.0, 0.0, False), (target, *[None] * 6)
 

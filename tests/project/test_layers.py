@@ -15,11 +15,12 @@ INCLUDE_PATH = ["csrc", "cuda", "cuda/device"]
 # entry that it matches. Each folder that a * matches is a layer of its own.
 LAYERS = {
     "fusedops/_C.pyi": [],
+    "fusedops/_plans.py": ["fusedops/_C.pyi"],
     "fusedops/_spec": ["fusedops/_C.pyi"],
     "fusedops/_arrays": ["fusedops/_spec"],
     "fusedops/_torch/base": ["fusedops/_spec"],
     "fusedops/_torch/parallel": ["fusedops/_torch/base"],
-    "fusedops/_torch/logits": ["fusedops/_torch/parallel"],
+    "fusedops/_torch/logits": ["fusedops/_torch/parallel", "fusedops/_plans.py"],
     "fusedops/_torch/ops/*": ["fusedops/_torch/logits"],
     "fusedops/_torch/sharded": ["fusedops/_torch/ops/*"],
     "fusedops/_torch": ["fusedops/_torch/sharded"],
@@ -47,7 +48,7 @@ BETWEEN_FAMILIES = {("csrc/ops/linear", "csrc/ops/tokens"), ("cuda/ops/linear", 
 
 def layer_of(file):
     """Its entry in LAYERS, and the folder that the entry stands for."""
-    places = [file, *file.parents] if file.suffix == ".pyi" else file.parents
+    places = [file, *file.parents] if str(file) in LAYERS else file.parents
     for place in places:
         for entry in (str(place), f"{place.parent}/*"):
             if entry in LAYERS:

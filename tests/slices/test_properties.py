@@ -13,7 +13,9 @@ dtypes = st.sampled_from(DTYPES)
 plans = st.fixed_dictionaries(
     {},
     optional={
-        "strategy": st.sampled_from(["registers", "packed", "short_rows", "rows", "columns"]),
+        "strategy": st.sampled_from(
+            ["registers", "packed", "short_rows", "rows", "columns", "panels", "staged"]
+        ),
         "access": st.sampled_from(["vector", "scaled", "scalar", "single", "general", "wide"]),
         "join": st.sampled_from(["cluster", "grid"]),
         "threads": st.sampled_from([32, 64, 256]),

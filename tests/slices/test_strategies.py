@@ -74,7 +74,9 @@ def test_long_register_axis(kernel_device, length):
 
 @pytest.mark.parametrize("plan", [{"strategy": "short_rows"}, *JOINS])
 @pytest.mark.parametrize("heads", [1, 3])
-@pytest.mark.parametrize(("width", "masked"), [(40, True), (9000, True), (9001, False)])
+@pytest.mark.parametrize(
+    ("width", "masked"), [(40, True), (9000, True), (9001, False), (9001, True)]
+)
 def test_scaled_rows(kernel_device, width, masked, heads, plan):
     for dtype in PLAIN_DTYPES:
         input = random((2, heads, width), dtype, kernel_device, grad=False)

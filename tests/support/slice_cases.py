@@ -21,7 +21,7 @@ CASES = [
     *[case((301, length), 1, strategy="packed", lanes=1) for length in (2, 3, 5, 6, 8, 9, 11)],
     *[case((70, length), 1, strategy="packed", lanes=1) for length in (17, 32, 47)],
     case((77, 61), 1, strategy="packed", lanes=2),
-    case((19, 197), 1, strategy="packed", lanes=8, groups=8),
+    case((19, 197), 1, strategy="packed", lanes=8),
     case((41, 13, 3), 1, strategy="packed"),
     *[case((67, n), 1, strategy="short_rows", lanes=8) for n in (8, 40, 72, 120)],
     case((5, 168), 1, strategy="short_rows"),
@@ -47,6 +47,8 @@ CASES = [
         ]
         for join in JOINS
     ],
+    *[case((301, width), 0, strategy="panels", **join) for width in (88, 281) for join in JOINS],
+    *[case((576, 16), 0, strategy="staged", threads=32, **join) for join in JOINS],
     case((2, 21, 1027), 1, strategy="columns", access="scalar", lanes=1),
     case((70, 1027), 0, strategy="columns", access="scalar", lanes=2, splits=2, join="cluster"),
 ]

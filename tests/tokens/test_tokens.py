@@ -111,18 +111,34 @@ def test_no_target_reaches_out_of_bounds(kernel_device, dtype, classes):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES[:3])
-@pytest.mark.parametrize("classes", [2, 7, 21, 24, 128])
-@pytest.mark.parametrize("groups", [0, 256])
-def test_few_classes_are_staged(kernel_device, dtype, classes, groups):
+@pytest.mark.parametrize("classes", [2, 7, 21, 24, 104])
+@pytest.mark.parametrize("thread_bytes", [0, 16])
+def test_a_thread_takes_few_classes_whole(kernel_device, dtype, classes, thread_bytes):
     for shape in [(301, classes), (2, classes, 264)]:
         logits = random(shape, dtype, kernel_device)
         target = targets(shape[:1] + shape[2:], classes, kernel_device, ignored=0.2)
-        with _plans.forced(groups=groups):
-            for options in LOSS_OPTIONS[:4]:
+        with _plans.forced(strategy="packed", thread_bytes=thread_bytes):
+            for options in [*LOSS_OPTIONS[:3], {"weight": True}]:
                 check_loss(logits, target, **loss_options(options, classes, kernel_device))
                 assert _plans.last()["strategy"] == "packed"
-            logits = logits.movedim(1, -1)
-            check_stats(confident(logits, target), target.clamp(min=0), entropy=True)
+            last = confident(logits.movedim(1, -1), target)
+            check_loss(last.movedim(-1, 1), target, reduction="none", dtype=torch.float32)
+        with _plans.forced(strategy="staged", thread_bytes=thread_bytes):
+            check_loss(logits, target, **loss_options(LOSS_OPTIONS[3], classes, kernel_device))
+            check_stats(last, target.clamp(min=0), entropy=True)
+            assert _plans.last()["strategy"] == "staged"
+
+
+def test_few_classes_save_no_stats(kernel_device):
+    """Whatever the plan, backward makes them again."""
+    logits = random((50, 6), device=kernel_device)
+    target = targets((50,), 6, kernel_device, ignored=0.2)
+    loss = fusedops.cross_entropy(logits, target)
+    held = sum(each.nbytes for each in loss.grad_fn.saved_tensors if each is not None)
+    assert held < logits.nbytes + target.nbytes + 50
+    for plan in ({}, {"strategy": "packed"}, {"strategy": "rows", "lanes": 4}):
+        with _plans.forced(**plan):
+            check_loss(logits, target, label_smoothing=0.1)
 
 
 def test_many_tokens_and_many_dims(device):

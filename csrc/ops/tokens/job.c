@@ -48,8 +48,8 @@ static bool has_what_it_needs(const pass_call* call) {
   if (!call->pass.makes_results) {
     const bool fuses = call->pass.sums && call->pass.differentiates;
     const bool has_gradient = given->gradient || given->scale_gradient;
-    return given->stats &&
-           (!fuses || !call->is_run || (has_gradient && form.is_loss && !given->mask));
+    if (!fuses || !call->is_run) return given->stats;
+    return has_gradient && form.is_loss && !given->mask;
   }
   return given->picked && !given->gradient && (form.is_loss || given->lse) &&
          (!form.has_entropy || given->entropy);

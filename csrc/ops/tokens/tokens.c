@@ -4,6 +4,7 @@
 #include "ops/checks.h"
 #include "ops/tokens/job.h"
 #include "plan/tokens.h"
+#include "plan/tuning.h"
 
 static bool plan_job(const void* job, const fo_limits* limits, const fo_plan_request* request,
                      fo_plan* plan, fo_error* error) {
@@ -18,6 +19,17 @@ static bool run_job(const fo_backend* backend, const void* job, const fo_plan* p
 bool fo_describe_tokens(const fo_token_pass* pass, const fo_token_call* given, fo_token_job* job,
                         fo_error* error) {
   return fo_build_token_job(pass, given, false, job, error);
+}
+
+bool fo_remakes_stats(const fo_token_call* call, const fo_host* host) {
+  const fo_token_options* options = &call->options;
+  const fo_tensor* logits = call->logits;
+  const bool is_plain = !call->mask && !call->token_weight && !call->scale &&
+                        options->softcap == 0 && options->z_loss == 0 &&
+                        !(call->class_weight && options->smoothing != 0);
+  return (logits->device.kind != FO_CPU || host->overrides->cpu_stand_in) && is_plain &&
+         fo_is_loss(options->form) && call->index->dtype == FO_I64 &&
+         options->classes * fo_itemsize(logits->dtype) <= FO_LONGEST_SHORT_TOKEN;
 }
 
 static bool run(const fo_token_pass* pass, const fo_token_call* given, fo_host* host,

@@ -36,6 +36,10 @@ typedef struct {
 int fo_stats_fields(const fo_token_call* call);
 int64_t fo_partial_fields(const fo_token_call* call, int64_t picks);
 
+// Whether a loss's backward should rather make the stats again than have forward save them: on a
+// GPU, those of a few classes would be a good part of all that is read and written.
+bool fo_remakes_stats(const fo_token_call* call, const fo_host* host);
+
 // The results, and the stats if they are given, from logits that hold every class.
 bool fo_tokens_forward(const fo_token_call* call, fo_host* host, fo_error* error);
 
@@ -49,8 +53,8 @@ bool fo_tokens_finish(const fo_token_call* call, fo_host* host, fo_error* error)
 // FO_MOST_UNSORTED_PICKS.
 bool fo_tokens_backward(const fo_token_call* call, fo_host* host, fo_error* error);
 
-// A loss's partial state and its gradient at once, from logits that hold every class. It takes no
-// mask. Only the CPU's takes details, or makes the scale's gradient.
+// A loss's gradient, and its partial state if `stats` is given, from logits that hold every class.
+// It takes no mask. Only the CPU's takes details, or makes the scale's gradient.
 bool fo_tokens_fused(const fo_token_call* call, fo_host* host, fo_error* error);
 
 // Checks a pass's call and lays it out, for kernels that have the logits by other means.

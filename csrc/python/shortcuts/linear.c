@@ -118,6 +118,7 @@ static PyObject* forward(head* h, PyObject* const* args, bool is_loss) {
   fo_take_if(s, call->limit > 0 && call->limit >> 62 == 0);
   h->wanted = 0;
   for (int i = 0; i < OPERANDS; ++i) h->wanted |= fo_is_tracked(s, h->operands[i]) << i;
+  call->tokens = (fo_token_call){.logits = NULL};
   if (!fo_prepare_tokens(s, given, is_loss, call->dtype, call->input->shape, call->input->ndim - 1,
                          h->wanted != 0, &call->tokens)) {
     return NULL;

@@ -9,7 +9,7 @@ enum { INPUT, SCALE, BIAS, FLOAT_OPERANDS, MASK = FLOAT_OPERANDS, DIM, KEEPDIM, 
 enum { STATS_OR_RESULT = MASK + 1, SAVED };
 // For each of the first three, its gradient's dtype or None. Their shapes are None unless one of
 // those gradients is a sum.
-enum { REDUCED = FLOAT_OPERANDS, SCALE_NUMBER, SHAPES, OPTIONS };
+enum { REDUCED = FLOAT_OPERANDS, SCALE_NUMBER, SHAPES, MAPS_TO_LOGS, OPTIONS };
 
 typedef struct {
   int ndim;
@@ -119,8 +119,9 @@ static PyObject* record(const fo_shortcut* s, const fo_slice_operator* op,
   PyObject* shapes = has_sums ? Py_BuildValue("NNN", shape_object(call->input), shape_object(scale),
                                               shape_object(call->bias))
                               : Py_NewRef(Py_None);
-  PyObject* options = Py_BuildValue("OOOKdN", wanted[INPUT], wanted[SCALE], wanted[BIAS],
-                                    (unsigned long long)call->reduced, call->scale.number, shapes);
+  PyObject* options = Py_BuildValue("OOOKdNO", wanted[INPUT], wanted[SCALE], wanted[BIAS],
+                                    (unsigned long long)call->reduced, call->scale.number, shapes,
+                                    op->masks_to_minus_infinity ? Py_True : Py_False);
   const fo_tensor* const operands[] = {call->input, scale, call->bias};
   const fo_node node = {fo_objects_of(s, operands, count_places(wanted)),
                         fo_object_of(s, call->result), saved, options, op->maps};
@@ -224,9 +225,9 @@ static void sum_gradients(fo_shortcut* s, fo_sums_call call, const shape* whole,
   if (fo_take_if(s, call.stats != NULL)) (void)FO_RUN(s, fo_sum_gradients, &call);
 }
 
-static fo_sum_kind kind_of_terms(const fo_slice_operator* op) {
+static fo_sum_kind kind_of_terms(const fo_slice_operator* op, PyObject* const* options) {
   if (!op->from_result) return FO_LOGSUMEXP_TERMS;
-  return op->id == FO_ID_softmax_backward ? FO_SOFTMAX_TERMS : FO_LOG_SOFTMAX_TERMS;
+  return options[MAPS_TO_LOGS] == Py_True ? FO_LOG_SOFTMAX_TERMS : FO_SOFTMAX_TERMS;
 }
 
 static PyObject* backward(fo_shortcut* s, const fo_slice_operator* op, PyObject* const* options,
@@ -249,7 +250,7 @@ static PyObject* backward(fo_shortcut* s, const fo_slice_operator* op, PyObject*
   const fo_tensor* found[FLOAT_OPERANDS] = {NULL};
   bool is_shared = !scale.tensor && scale.number == 1 && options[BIAS] == options[INPUT];
   if (options[SHAPES] != Py_None) {
-    fo_sums_call sums = {.kind = kind_of_terms(op),
+    fo_sums_call sums = {.kind = kind_of_terms(op, options),
                          .source = call.input,
                          .input = input,
                          .scale = scale,

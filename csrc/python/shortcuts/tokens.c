@@ -71,7 +71,9 @@ static fo_dtype loss_dtype(fo_shortcut* s, PyObject* chosen, fo_dtype logits) {
 
 bool fo_prepare_tokens(fo_shortcut* s, PyObject* const* given, bool is_loss, fo_dtype logits,
                        const int64_t* shape, int ndim, bool keeps_stats, fo_token_call* call) {
-  *call = (fo_token_call){.options = read_options(s, given, is_loss)};
+  const int64_t classes = call->options.classes;
+  call->options = read_options(s, given, is_loss);
+  call->options.classes = classes;
   const fo_form_traits form = fo_traits_of(call->options.form);
   const fo_dtype dtype =
       is_loss ? loss_dtype(s, given[FO_GIVEN_DTYPE], logits) : fo_working_dtype(logits, FO_F32);
@@ -93,7 +95,8 @@ bool fo_prepare_tokens(fo_shortcut* s, PyObject* const* given, bool is_loss, fo_
   call->picked = fo_new_array(s, dtype, index->shape, form.is_reduced ? 0 : index->ndim);
   if (!is_loss) call->lse = fo_new_array(s, dtype, shape, ndim);
   if (form.has_entropy) call->entropy = fo_new_array(s, dtype, shape, ndim);
-  if (keeps_stats) call->stats = fo_new_fields(s, working, fo_stats_fields(call), shape, ndim);
+  if (keeps_stats && !(call->logits && fo_remakes_stats(call, &s->host.host)))
+    call->stats = fo_new_fields(s, working, fo_stats_fields(call), shape, ndim);
   if (keeps_stats && form.averages) call->divisor = fo_new_array(s, working, shape, 0);
   return fo_is_taken(s);
 }
@@ -134,10 +137,10 @@ bool fo_restore_tokens(fo_shortcut* s, PyObject* options, PyObject* const* saved
   const fo_tensor** const pulled[] = {&call->picked, &call->lse, &call->entropy};
   for (Py_ssize_t i = 0; i < count && i < 3; ++i) *pulled[i] = fo_floats(s, upstream[i]);
   const fo_tensor* index = call->index;
+  if (!fo_take_if(s, index && (call->picked || call->lse || call->entropy))) return false;
   // Many indices a token are sorted first.
-  return fo_take_if(s, index && call->stats && (call->picked || call->lse || call->entropy) &&
-                           (index->ndim < call->stats->ndim ||
-                            index->shape[index->ndim - 1] <= FO_MOST_UNSORTED_PICKS));
+  return fo_take_if(s, !call->stats || index->ndim < call->stats->ndim ||
+                           index->shape[index->ndim - 1] <= FO_MOST_UNSORTED_PICKS);
 }
 
 // PyTorch's loss has the classes on dim 1.
@@ -158,12 +161,12 @@ static PyObject* forward(fo_shortcut* s, PyObject* const* given, bool is_loss) {
   for (int d = 0; d < logits->ndim - 1; ++d)
     shape[d] = logits->shape[d + (d >= class_dim(logits, is_loss))];
   const bool is_tracked = fo_is_tracked(s, logits);
-  fo_token_call call;
+  fo_token_call call = {.options.form = is_loss ? FO_EACH_LOSS : FO_LOGPROBS};
+  add_logits(logits, &call);
   if (!fo_prepare_tokens(s, given, is_loss, logits->dtype, shape, logits->ndim - 1, is_tracked,
                          &call)) {
     return NULL;
   }
-  add_logits(logits, &call);
   if (!FO_RUN(s, fo_tokens_forward, &call)) return NULL;
   if (!is_tracked) return fo_token_results(s, &call);
   const fo_node node = {FO_OBJECTS(s, logits), fo_token_results(s, &call),
@@ -195,7 +198,9 @@ static PyObject* backward(fo_shortcut* s, fo_token_call* call) {
   if (!fo_take_if(s, logits->ndim > 0)) return NULL;
   add_logits(logits, call);
   call->gradient = fo_new_like(s, logits->dtype, logits);
-  return FO_RUN(s, fo_tokens_backward, call) ? FO_OBJECTS(s, call->gradient) : NULL;
+  return FO_RUN(s, (call->stats ? fo_tokens_backward : fo_tokens_fused), call)
+             ? FO_OBJECTS(s, call->gradient)
+             : NULL;
 }
 
 // (options, saved, *upstream)

@@ -30,8 +30,8 @@ enum { FO_SAVED_TOKEN_ARRAYS = 7 };
   (call)->index, (call)->class_weight, (call)->scale, (call)->token_weight, (call)->mask, \
       (call)->stats, (call)->divisor
 
-// Fills all of the call but the logits, their dim and the classes, and makes its results. `logits`
-// is their dtype, and `shape` the tokens'. Only the operands may be tracked.
+// Fills the rest of a call that has its logits, their dim and the classes, or else zeros, and makes
+// its results. `logits` is their dtype, and `shape` the tokens'. Only the operands may be tracked.
 bool fo_prepare_tokens(fo_shortcut* s, PyObject* const* given, bool is_loss, fo_dtype logits,
                        const int64_t* shape, int ndim, bool keeps_stats, fo_token_call* call);
 // A loss, or the three fields of TokenStats.

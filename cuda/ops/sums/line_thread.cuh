@@ -35,8 +35,8 @@ struct LineThread {
     return {int(thread - team * p.lanes), share, split, (group << p.slot_bits) + slot};
   }
 
-  FO_DEVICE Place start(const Seat& seat) const {
-    Place place = {};
+  FO_DEVICE TermPlace start(const Seat& seat) const {
+    TermPlace place = {};
     FO_UNROLL for (int i = 0; i < FO_SUM_OPERANDS; ++i) place.at[i] = p.operand[i].data;
     place.step(p.lane, uint32_t(seat.lane));
     place.seek(p.dims, p.axis, seat.item);
@@ -77,7 +77,7 @@ struct LineThread {
       const int count = at_most(min(p.rounds_a_split - done, p.rounds_a_segment - first), 1 << 30);
       const int64_t index = (first << p.share_bits) + own.share;
       const int64_t left = (axis.size - index + (1 << p.share_bits) - 1) >> p.share_bits;
-      Place place = start(own);
+      TermPlace place = start(own);
       place.step(axis, index);
       place.seek(&axis + 1, p.dim_count - p.axis - 1, segment);
       done += count;
@@ -96,7 +96,7 @@ struct LineThread {
     Values total = total_of(threadIdx.x);
     if (p.sums_line) total.item[0] = sum_lanes(p, total);
     if (own.share > 0 || own.item >= p.items) return;
-    const Place place = start(own);
+    const TermPlace place = start(own);
     const uint32_t present = p.sums_line ? own.lane == 0 : present_at(place.along);
     if (!present) return;
     write_pack<Real>(p.operand[FO_SUM_TOTAL], place.at[FO_SUM_TOTAL] + own.split * p.split_bytes,

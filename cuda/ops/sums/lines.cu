@@ -8,7 +8,7 @@ template <class Real>
 struct Round {
   using Values = LinePack<Real>;
   const fo_line_plan& p;
-  const Place& place;
+  const TermPlace& place;
   uint32_t present, kept;
 
   FO_DEVICE bool has(int operand) const { return p.operand[operand].data != nullptr; }
@@ -104,7 +104,7 @@ struct AnyRounds {
   }
 
   // With no registers to spare for later rounds, L2 waits for them.
-  static FO_DEVICE void prefetch_ahead(const fo_line_plan& p, const Place& place, int lane) {
+  static FO_DEVICE void prefetch_ahead(const fo_line_plan& p, const TermPlace& place, int lane) {
     FO_UNROLL for (int i = 0; i < FO_SUM_OPERANDS; ++i) {
       const fo_line_operand& operand = p.operand[i];
       if (is_read(i) && operand.ahead) prefetch(place.at[i] + operand.ahead + lane * operand.skew);
@@ -126,7 +126,7 @@ struct AnyRounds {
     add_to(sums, terms);
   }
 
-  static FO_DEVICE void add(LineThread<Real>& thread, Place place, int count, int own) {
+  static FO_DEVICE void add(LineThread<Real>& thread, TermPlace place, int count, int own) {
     const fo_line_plan& p = thread.p;
     const int lane = thread.seat().lane;
     Values sums = {};

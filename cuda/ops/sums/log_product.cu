@@ -26,7 +26,7 @@ FO_DEVICE void absorb_depths(const fo_log_product_plan& p, const float* left, co
   }
 }
 
-FO_DEVICE void write_result(const fo_log_product_plan& p, const Place& place,
+FO_DEVICE void write_result(const fo_log_product_plan& p, const TermPlace& place,
                             const MaxRest<float>& state) {
   write_one(place.at[FO_SUM_TOTAL], p.dtype[FO_SUM_TOTAL], state.max + log1p(state.rest));
   if (!p.data[FO_SUM_MAX]) return;
@@ -43,7 +43,7 @@ void log_product_kernel(FO_PARAMS(fo_log_product_plan) p) {
   const int first_row = next_digit(block, p.row_tiles) * p.tile_rows;
   const int rows = at_most(p.rows.size - first_row, p.tile_rows);
   const int columns = at_most(p.columns.size - first_column, p.tile_columns);
-  Place corner = batch_start(p, block);
+  TermPlace corner = batch_start(p, block);
   corner.step(p.rows, first_row);
   corner.step(p.columns, first_column);
 
@@ -58,7 +58,7 @@ void log_product_kernel(FO_PARAMS(fo_log_product_plan) p) {
   wait_for_earlier_kernels();
   FO_NO_UNROLL for (int first = 0; first < p.depth.size; first += p.tile_depth) {
     const int depth = at_most(p.depth.size - first, p.tile_depth);
-    Place place = corner;
+    TermPlace place = corner;
     place.step(p.depth, first);
     if (first > 0) sync_block();  // or a tile is replaced while a slower thread still reads it
     PatchShare(p.left, rows, depth)
@@ -81,7 +81,7 @@ void log_product_kernel(FO_PARAMS(fo_log_product_plan) p) {
   FO_UNROLL for (int r = 0; r < kRows; ++r) {
     FO_UNROLL for (int c = 0; c < kColumns; ++c) {
       if (row + r * p.row_lanes >= rows || column + c * p.column_lanes >= columns) continue;
-      Place place = corner;
+      TermPlace place = corner;
       place.step(p.rows, row + r * p.row_lanes);
       place.step(p.columns, column + c * p.column_lanes);
       write_result(p, place, states[r][c]);

@@ -48,7 +48,7 @@ struct GradientThread {
     });
   }
 
-  FO_DEVICE void stage_slices(const Place& place, int rows, int columns) const {
+  FO_DEVICE void stage_slices(const TermPlace& place, int rows, int columns) const {
     const PatchShare share(p.slices, rows, columns);
     char* top = share.start(place.at[FO_SUM_MAX], FO_SUM_MAX);
     char* norm = top + (p.data[FO_SUM_NORM] - p.data[FO_SUM_MAX]);
@@ -135,7 +135,7 @@ struct GradientThread {
   }
 
   // `place` is at the first of the block's rows, and of this tile's depth and columns.
-  FO_DEVICE void add_tile(Place place, int all_rows, int depth, int columns, bool is_first) {
+  FO_DEVICE void add_tile(TermPlace place, int all_rows, int depth, int columns, bool is_first) {
     hold_right(place.at[FO_SUM_BIAS], depth, columns);
     FO_NO_UNROLL for (int done = 0, tile = 1; done < all_rows; done += p.tile_rows, ++tile) {
       const int rows = min(all_rows - done, p.tile_rows);
@@ -171,7 +171,7 @@ void log_product_gradients_kernel(FO_PARAMS(fo_log_product_plan) p) {
     if (turn + column_split >= p.column_tiles) return;
     const int first_column = (turn + column_split) * p.tile_columns;
     const int64_t first_row = row_split * p.rows_a_split;
-    Place place = batch_start(p, block);
+    TermPlace place = batch_start(p, block);
     place.step(p.depth, first_depth);
     place.step(p.rows, first_row);
     place.step(p.columns, first_column);

@@ -5,8 +5,8 @@
 
 namespace fo {
 
-FO_DEVICE Place batch_start(const fo_log_product_plan& p, unsigned index) {
-  Place place = {};
+FO_DEVICE TermPlace batch_start(const fo_log_product_plan& p, unsigned index) {
+  TermPlace place = {};
   FO_UNROLL for (int i = 0; i < FO_SUM_OPERANDS; ++i) place.at[i] = p.data[i];
   place.seek(p.batch, p.batch_count, index);
   return place;

@@ -56,7 +56,7 @@ struct LogsumexpRound {
   float top, norm;
   Fetched<float> upstream;
 
-  FO_DEVICE void fetch(const fo_line_plan& p, const Place& place, uint32_t present) {
+  FO_DEVICE void fetch(const fo_line_plan& p, const TermPlace& place, uint32_t present) {
     input.fetch(p, place.at[FO_INPUT], present);
     top = norm = 0;
     upstream = {};
@@ -90,7 +90,7 @@ struct SoftmaxRound {
   Stream result, upstream, factor;
   float norm;
 
-  FO_DEVICE void fetch(const fo_line_plan& p, const Place& place, uint32_t present) {
+  FO_DEVICE void fetch(const fo_line_plan& p, const TermPlace& place, uint32_t present) {
     result.fetch(p, place.at[FO_INPUT], present);
     upstream.fetch(p, place.at[FO_SUM_UPSTREAM], present);
     factor = {};
@@ -113,7 +113,7 @@ template <class Round>
 struct PlainRounds {
   static constexpr int kInFlight = Round::kInFlight;
 
-  static FO_DEVICE void add(LineThread<float>& thread, Place place, int count, int own) {
+  static FO_DEVICE void add(LineThread<float>& thread, TermPlace place, int count, int own) {
     const fo_line_plan& p = thread.p;
     const fo_line_operand* operand = p.operand;
     uint32_t first_present = own > 0 ? thread.present_at(place.along) : 0;

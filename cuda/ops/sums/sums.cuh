@@ -19,7 +19,7 @@ inline LaunchShape shape_of(const fo_sum_grid& grid, const fo_sum_plan& plan) {
 FO_DEVICE int at_most(int64_t count, int most) { return int(min(count, int64_t(most))); }
 
 // A place in every operand. The compiler drops the pointers that a kernel never reads.
-struct Place {
+struct TermPlace {
   char* at[FO_SUM_OPERANDS];
   int64_t along;  // the line
 

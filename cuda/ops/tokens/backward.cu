@@ -70,7 +70,6 @@ void tokens_backward_kernel(FO_PARAMS(typename Portion::P) p) {
 bool fo_cuda_tokens_backward(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
                              fo_error* error) {
   using namespace fo;
-  if (plan->strategy == FO_PACKED) return fo_cuda_tokens_staged(job, plan, where, error);
   const auto start = [&](auto* portion, const auto& p) {
     return launch<tokens_backward_kernel<std::remove_pointer_t<decltype(portion)>>>(
         p, shape_of(*plan), *where, error);

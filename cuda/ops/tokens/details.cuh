@@ -84,7 +84,7 @@ struct DescribingStrips : Strips<Real, false, kFrom16Bits> {
   using Token = typename Base::Token;
   using Options = typename Base::Options;
   using State = DescribedState<Real>;
-  static constexpr bool kDescribes = true;
+  static constexpr bool kDescribes = true, kHasRoughCap = false;
 
   static FO_DEVICE State no_state(const Options&) { return State::empty(); }
 

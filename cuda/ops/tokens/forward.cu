@@ -81,6 +81,5 @@ bool fo_cuda_tokens_partial(const fo_token_job* job, const fo_plan* plan, const 
 // The same kernel, whose rules then say to go on to the results.
 bool fo_cuda_tokens_forward(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
                             fo_error* error) {
-  const auto start = plan->strategy == FO_PACKED ? fo_cuda_tokens_staged : fo_cuda_tokens_partial;
-  return start(job, plan, where, error);
+  return fo_cuda_tokens_partial(job, plan, where, error);
 }

@@ -32,7 +32,7 @@ void tokens_fused_kernel(FO_PARAMS(typename Portion::P) p) {
 
   const auto map = S::fo_make_map_of_one(&p.rules, row.at, token,
                                          S::fo_add_target(&p.rules, token, others, score));
-  if (row.width > 0 && seat.rank == 0)
+  if (row.width > 0 && seat.rank == 0 && p.rules.has[FO_TOKEN_STATS])
     S::fo_write_partial(&p.rules, row.at, token, others, score, 0, 1);
   portion.write_edges(p, token, map, row, seat.rank);
   passes.map(p, portion.cursor, tile, load,

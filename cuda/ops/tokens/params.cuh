@@ -80,6 +80,7 @@ struct alignas(FO_VECTOR_BYTES) MomentState : Rules<Real>::fo_token_state {
     *this = {Rules<Real>::fo_merge_states(*this, other, kEntropy)};
   }
 
+  template <class Team>
   static FO_DEVICE void unite(MomentState (&states)[1], const Team& team) {
     MomentState& state = states[0];
     state = {Rules<Real>::fo_restate(state, team.all_reduce(state.max, Larger()), kEntropy)};

@@ -49,7 +49,9 @@ struct Masked : Base {
     KeptBits kept;
   };
 
-  FO_DEVICE Masked(const P& p, const Cursor& row, int lane) : Base(p, row, lane) {}
+  FO_DEVICE Masked(const P& p, const Cursor& row, int lane) : Base(p, row, lane) {
+    Base::hide_masked_edges(p, row);
+  }
 
   FO_DEVICE void load(const P& p, int first, Tile& tile) const {
     Base::load(p, first, tile);

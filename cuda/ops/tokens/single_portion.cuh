@@ -126,6 +126,8 @@ struct SinglePortion {
     return scale_gradient;
   }
 
+  FO_DEVICE void hide_masked_edges(const P&, const Cursor&) {}
+
   FO_DEVICE void absorb_edges(const P&, const Token&, int, State&) const {}
 
   FO_DEVICE Real write_edges(const P&, const Token&, const Map&, const Cursor&, int) const {

@@ -1,205 +1,270 @@
-// Tokens with few classes, whose set-up would outweigh their logits in a team. A block copies a run
-// of them into shared memory, and a thread takes whole tokens from there.
-#include "ops/tokens/strips.cuh"
-#include "skeletons/packed.cuh"
+// The passes over logits as the staged strategy's work. A token has one index, and a positive
+// number as its scale.
+#include "skeletons/staged.cuh"
+
+#include "ops/tokens/forms.cuh"
 
 namespace fo {
 
-using S = Strips<float, true>;
-using P = TokenParams<float>;
+template <Form kForm>
+struct StagedTokenState {
+  static constexpr bool kHasMoment = kForm == Form::kSmoothedLoss || kForm == Form::kEntropy;
+  static constexpr int kSums = kForm == Form::kSmoothedLoss ? 3 : kHasMoment ? 2 : 1;
+  enum { kMax, kTarget, kSum, kMoment, kMass };
+  float values[kSum + kSums];
 
-// A block's tokens, as they lie in memory: row after row, or with `across` class after class.
-template <class T>
-class Stage {
+  // The target's logit is NaN in all but one lane. A true NaN shows in the sum.
+  static FO_DEVICE StagedTokenState empty() { return {{-MaxSum<float>::kHighest, NAN}}; }
+
+  FO_DEVICE R::fo_token_state others() const {
+    R::fo_token_state state = {values[kMax], values[kSum], 0, 0};
+    if constexpr (kHasMoment) state.moment = values[kMoment];
+    if constexpr (kForm == Form::kSmoothedLoss) state.mass = values[kMass];
+    return state;
+  }
+
+  FO_DEVICE void set(const R::fo_token_state& state) {
+    values[kMax] = state.max, values[kSum] = state.sum;
+    if constexpr (kHasMoment) values[kMoment] = state.moment;
+    if constexpr (kForm == Form::kSmoothedLoss) values[kMass] = state.mass;
+  }
+
+  FO_DEVICE void merge(const StagedTokenState& other) {
+    set(R::fo_merge_states(others(), other.others(), kForm == Form::kEntropy));
+    values[kTarget] = fmax(values[kTarget], other.values[kTarget]);
+  }
+
+  static FO_DEVICE void unite(StagedTokenState (&states)[1], const WarpTeam& team) {
+    float* const own = states[0].values;
+    Array<float, 2> largest = {{own[kMax], own[kTarget]}};
+    team.all_reduce(largest, Larger());
+    states[0].set(R::fo_restate(states[0].others(), largest.item[0], kForm == Form::kEntropy));
+    own[kTarget] = largest.item[1];
+    Array<float, kSums == 3 ? 4 : kSums> sums = {};
+    FO_UNROLL for (int i = 0; i < kSums; ++i) sums.item[i] = own[kSum + i];
+    team.all_reduce(sums, Add());
+    FO_UNROLL for (int i = 0; i < kSums; ++i) own[kSum + i] = sums.item[i];
+  }
+};
+
+template <Form kForm, bool kDifferentiates>
+class StagedTokens {
  public:
-  Cursor first;
-  int tokens;
+  using P = Staged<TokenParams<float>>;
+  using State = StagedTokenState<kForm>;
+  using Walk = StagedWalk<P>;
+  using Carried = R::fo_token_total;
+  static constexpr bool kMaps = kDifferentiates;
+  // Maps and moments take registers.
+  static constexpr int kResidentBlocks = FO_STAGED_BLOCKS - kMaps - State::kHasMoment;
 
-  FO_DEVICE explicit Stage(const P& p) : first(origin(p)), p_(p) {
-    const unsigned line = blockIdx.x / unsigned(p.units_per_line);
-    const int64_t start = int64_t(blockIdx.x - line * unsigned(p.units_per_line)) * p.groups;
-    first.seek(p.dims, kLine + 1, p.kept_end, line);
-    first.step(p.dims[kLine], start);
-    tokens = int(min(int64_t(p.groups), p.dims[kLine].size - start));
+  static FO_DEVICE bool sums(const P&) { return !kMaps; }
+
+  static FO_DEVICE void close(const P& p, const Stage<P>& stage, const Carried& total) {
+    if (kIsLoss && stage.split == 0) leave_total(p, stage.unit, {1, int(blockDim.x)}, total);
   }
 
-  FO_DEVICE int classes() const { return int(p_.rules.width); }
-  FO_DEVICE char* memory() const { return shared_memory() + p_.scratch_bytes; }
-  FO_DEVICE unsigned class_step() const { return (p_.across ? p_.groups : 1) * sizeof(T); }
-  FO_DEVICE char* row(int token) const {
-    return memory() + token * (p_.across ? 1 : classes()) * int(sizeof(T));
-  }
-
-  FO_DEVICE Cursor cursor(int token) const {
-    Cursor own = first;
-    own.step(p_.dims[kLine], token);
-    return own;
-  }
-
-  // The whole block must call these two.
-  FO_DEVICE void copy_in() const {
-    for_each(
-        FO_LOGITS, [](char* staged, const char* global) { start_copy(staged, global); },
-        [](char* staged, const char* global) { store(staged, load<T>(global)); });
-    FO_NO_UNROLL for (int token = threadIdx.x; token < tokens; token += blockDim.x) {
-      const Cursor own = cursor(token);
-      prefetch(own.at[FO_INDEX]);
-      if (!p_.rules.differentiates) continue;
-      prefetch(own.at[FO_TOKEN_STATS]);
-      prefetch(own.at[FO_TOKEN_STATS] + p_.rules.stats_step);
+  FO_DEVICE StagedTokens(const P& p, const Stage<P>& stage, const BoxSeat& own)
+      : p_(p), stage_(stage), own_(own) {
+    if (own.width == 0) return;
+    const R::fo_rules r = rules();
+    FO_UNROLL for (int s = 0; s < kStagedSlices; ++s) {
+      const int64_t index = R::fo_read_index(index_address(s), r.dtype[FO_INDEX]);
+      const bool counted = !R::fo_is_padding(&r, index);
+      places_[s] = !counted ? kIgnored : int(R::fo_place_of(&r, index));
     }
-    wait_for_own_copies();
-    sync_block();  // or a thread reads a token that its neighbours are still copying in
   }
 
-  FO_DEVICE void copy_out() const {
-    using Word = Array<uint32_t, FO_VECTOR_BYTES / 4>;
-    sync_block();  // or a thread copies out a token that its neighbours have not finished
-    for_each(
-        FO_GRADIENT, [](const char* staged, char* global) { store(global, load<Word>(staged)); },
-        [](const char* staged, char* global) { store(global, load<T>(staged)); });
-  }
-
-  // Calls visit(offsets) for a token's classes, a few at a time. Rows of an even length would meet
-  // in a few banks of shared memory, so threads start at different classes and wrap round.
-  template <class Visit>
-  FO_DEVICE void for_each_strip(Visit visit) const {
-    const unsigned step = class_step();
-    const unsigned end = classes() * step;
-    const unsigned sharing = p_.across ? 0 : min(end & -end, 4U * FO_WARP);
-    unsigned offset = threadIdx.x % FO_WARP * sharing / (4 * FO_WARP) * 4;
-    const auto take = [&](auto offsets) {
-      FO_UNROLL for (unsigned& each : offsets.item) {
-        each = offset;
-        offset = min(offset + step, offset + step - end);
+  FO_DEVICE void absorb(Walk& walk, StagedStates<State>& states) const {
+    if (walk.left == 0) return;
+    // The sums pass over a target, which becomes -inf where it is staged.
+    int turns[kStagedSlices];
+    with_dtype<float>(p_.operand[FO_LOGITS].dtype, [&](auto type) {
+      using T = decltype(type);
+      FO_UNROLL for (int s = 0; s < kStagedSlices; ++s) {
+        turns[s] = turn_of_target(walk, s);
+        if (turns[s] < 0) continue;
+        const int at = places_[s] - stage_.start();
+        char* const target = walk.address(FO_LOGITS, at, s);
+        const float logit = is_masked(walk, at, s) ? -INFINITY : widen(load<T>(target));
+        store(target, filler<T, Filler::kMinusInfinity>());
+        states[s].values[State::kTarget] = logit;
+        if (logit != logit) states[s].values[State::kSum] = logit;
       }
-      visit(offsets.item);
-    };
-    FO_NO_UNROLL for (int left = classes(); left >= 8; left -= 8) take(Array<unsigned, 8>());
-    if (classes() & 4) take(Array<unsigned, 4>());
-    if (classes() & 2) take(Array<unsigned, 2>());
-    if (classes() & 1) take(Array<unsigned, 1>());
+    });
+    walk.template in_batches<8>([&](auto depth) {
+      constexpr int kDepth = decltype(depth)::value;
+      StagedValues<kDepth> scores;
+      read(walk, scores);
+      if constexpr (kForm == Form::kLoss) {
+        walk.template mask<kDepth>(FO_CLASS_MASK, [&](int k, int s) { scores[k][s] = -INFINITY; });
+      }
+      [[maybe_unused]] float weights[kDepth];
+      if constexpr (kSmooths) read_weights(walk, weights);
+      FO_UNROLL for (int s = 0; s < kStagedSlices; ++s) {
+        R::fo_token_state state = states[s].others();
+        const float largest = fold<kDepth>(Larger(), [&](int k) { return scores[k][s]; });
+        const float top = fmin(fmax(state.max, largest), MaxSum<float>::kHighest);
+        state = R::fo_restate(state, top, kHasEntropy);
+        state.sum += fold<kDepth>(Add(), [&](int k) {
+          const float distance = scores[k][s] - top;
+          const float term = exponential(distance);
+          if constexpr (kHasEntropy) state.moment += term * R::fo_finite_distance(distance);
+          if constexpr (kSmooths) {
+            if (k != turns[s]) state.moment += weights[k] * distance, state.mass += weights[k];
+          }
+          return term;
+        });
+        states[s].set(state);
+        turns[s] -= kDepth;
+      }
+    });
+  }
+
+  FO_DEVICE void finish(const StagedStates<State>& states, Carried& total) const {
+    const R::fo_rules r = rules();
+    for_each_token(r, [&](int s, const Cursor& at, const R::fo_token& token) {
+      const auto added =
+          R::fo_write_results(&r, at.at, token, states[s].others(), score(states[s]), 0, 1);
+      total = {total.loss + added.loss, total.weight + added.weight};
+    });
+  }
+
+  FO_DEVICE void make_maps(const StagedStates<State>&) {
+    const R::fo_rules r = rules();
+    for_each_token(r, [&](int s, const Cursor& at, const R::fo_token& token) {
+      maps_[s] =
+          through_scale(r, R::fo_make_map_of_one(&r, at.at, token, R::fo_read_stats(&r, at.at)));
+    });
+  }
+
+  FO_DEVICE void map(Walk& walk) const {
+    if (walk.left == 0) return;
+    float gradients[kStagedSlices];
+    int targets[kStagedSlices];
+    FO_UNROLL for (int s = 0; s < kStagedSlices; ++s) {
+      targets[s] = turn_of_target(walk, s) < 0 ? -1 : places_[s] - stage_.start();
+      if (targets[s] >= 0) gradients[s] = target_gradient(walk, targets[s], s);
+    }
+    bool all_count = true;
+    FO_UNROLL for (int place : places_) all_count &= place != kIgnored;
+    walk.template in_batches<4>([&](auto depth) {
+      constexpr int kDepth = decltype(depth)::value;
+      StagedValues<kDepth> values;
+      read(walk, values);
+      [[maybe_unused]] float weights[kDepth];
+      if constexpr (kSmooths) read_weights(walk, weights);
+      for_each_staged<kDepth>([&](int k, int s) {
+        const R::fo_token_map& map = maps_[s];
+        values[k][s] = R::fo_class_gradient(&map, values[k][s], kHasEntropy);
+        if constexpr (kSmooths) values[k][s] = R::fo_smoothed(&map, values[k][s], weights[k]);
+      });
+      if (!all_count) {
+        for_each_staged<kDepth>([&](int k, int s) {
+          if (places_[s] == kIgnored) values[k][s] = 0;
+        });
+      }
+      if constexpr (kForm == Form::kLoss) {
+        walk.template mask<kDepth>(FO_CLASS_MASK, [&](int k, int s) { values[k][s] = 0; });
+      }
+      walk.write(values);
+    });
+    with_dtype<float>(p_.operand[FO_GRADIENT].dtype, [&](auto type) {
+      FO_UNROLL for (int s = 0; s < kStagedSlices; ++s) {
+        if (targets[s] < 0) continue;
+        store(walk.address(FO_GRADIENT, targets[s], s), round_to<decltype(type)>(gradients[s]));
+      }
+    });
   }
 
  private:
+  static constexpr bool kSmooths = kForm == Form::kSmoothedLoss;
+  static constexpr bool kIsLoss = kForm == Form::kLoss || kSmooths;
+  static constexpr bool kHasEntropy = kForm == Form::kEntropy;
+  static constexpr int kIgnored = -2;
+
   const P& p_;
+  const Stage<P>& stage_;
+  const BoxSeat& own_;
+  int places_[kStagedSlices];            // of the targets: -1 if it is not here, or kIgnored
+  R::fo_token_map maps_[kStagedSlices];  // with the scale's chain rule
 
-  template <class MoveVector, class MoveElement>
-  FO_DEVICE void for_each(int operand, MoveVector move_vector, MoveElement move_element) const {
-    char* const global = first.at[operand];
-    if (!p_.across) {
-      for_each_piece<T>(
-          tokens * classes() * int(sizeof(T)),
-          [&](int at) { move_vector(memory() + at, global + at); },
-          [&](int at) { move_element(memory() + at, global + at); });
-      return;
+  FO_DEVICE R::fo_rules rules() const { return usual_rules<kForm, kDifferentiates>(p_.rules); }
+
+  FO_DEVICE char* index_address(int slice) const {
+    return shared_memory() + stage_.start_of(FO_INDEX, own_) +
+           own_.existing(slice) * p_.staging.region[FO_INDEX].slice_step;
+  }
+
+  // Calls visit(s, its addresses, the token) for the tokens that exist.
+  template <class Visit>
+  FO_DEVICE void for_each_token(const R::fo_rules& r, Visit visit) const {
+    const Cursor first = stage_.cursor(own_);
+    FO_UNROLL for (int s = 0; s < kStagedSlices; ++s) {
+      if (s > 0 && s >= own_.width) break;
+      Cursor at = first;
+      FO_UNROLL for (int i = 0; i < FO_TOKEN_OPERANDS; ++i) {
+        at.at[i] += s * p_.operand[i].element_step;
+      }
+      at.at[FO_INDEX] = index_address(s);
+      visit(s, at, R::fo_open_token(&r, at.at));
     }
-    // Each class is a run of a power of two of vectors, and the block takes several runs at once.
-    const int run_bits = 31 - __clz(class_step() / FO_VECTOR_BYTES);
-    const int at = (threadIdx.x & low_bits(run_bits)) * FO_VECTOR_BYTES;
-    if (at >= tokens * int(sizeof(T))) return;
-    const int64_t stride = p_.dims[kAxis].stride[operand];
-    FO_NO_UNROLL for (int run = threadIdx.x >> run_bits; run < classes();
-                      run += blockDim.x >> run_bits) {
-      move_vector(memory() + run * class_step() + at, global + run * stride + at);
-    }
+  }
+
+  // How many of the walk's places come before a token's target, or -1 if that is not among them.
+  FO_DEVICE int turn_of_target(const Walk& walk, int slice) const {
+    const fo_divisor& lanes = p_.staging.lanes;
+    const unsigned ahead = places_[slice] - stage_.start() - walk.place;
+    if (slice >= own_.width || ahead >= unsigned(walk.left * lanes.count)) return -1;
+    const int turn = quotient(ahead, lanes);
+    return unsigned(turn * lanes.count) == ahead ? turn : -1;
+  }
+
+  FO_DEVICE bool is_masked(const Walk& walk, int at, int slice) const {
+    return rules().has[FO_CLASS_MASK] && *walk.address(FO_CLASS_MASK, at, slice) == 0;
+  }
+
+  FO_DEVICE float score(const State& state) const {
+    return rounded_product(state.values[State::kTarget], p_.rules.scale);
+  }
+
+  FO_DEVICE float target_gradient(const Walk& walk, int at, int slice) const {
+    const R::fo_rules r = rules();
+    const auto staged = [&](int operand) {
+      return R::fo_read(walk.address(operand, at, slice), r.dtype[operand]);
+    };
+    if (is_masked(walk, at, slice)) return 0;
+    const float score = rounded_product(staged(FO_LOGITS), r.scale);
+    const float gradient = R::fo_named_gradient(&maps_[slice], score, true, 0);
+    if (!kSmooths) return gradient;
+    return R::fo_smoothed(&maps_[slice], gradient,
+                          r.has[FO_CLASS_WEIGHT] ? staged(FO_CLASS_WEIGHT) : 1);
+  }
+
+  template <int kDepth>
+  FO_DEVICE void read(const Walk& walk, StagedValues<kDepth>& scores) const {
+    walk.template read<kDepth>(FO_LOGITS, [&](int k, int s, float logit) { scores[k][s] = logit; });
+    if (p_.rules.scale == 1) return;
+    for_each_staged<kDepth>(
+        [&](int k, int s) { scores[k][s] = rounded_product(scores[k][s], p_.rules.scale); });
+  }
+
+  template <int kDepth>
+  FO_DEVICE void read_weights(const Walk& walk, float (&weights)[kDepth]) const {
+    FO_UNROLL for (float& weight : weights) weight = 1;
+    if (!p_.rules.has[FO_CLASS_WEIGHT]) return;
+    walk.template read<kDepth, 1>(FO_CLASS_WEIGHT,
+                                  [&](int k, int, float each) { weights[k] = each; });
   }
 };
-
-template <int kCount, class T>
-struct StagedStrip {
-  float logits[kCount];
-
-  FO_DEVICE StagedStrip(const char* row, const unsigned (&offsets)[kCount], T) {
-    FO_UNROLL for (int i = 0; i < kCount; ++i) logits[i] = widen(load<T>(row + offsets[i]));
-  }
-};
-
-template <class T>
-FO_KERNEL(4)
-void staged_tokens_forward_kernel(FO_PARAMS(P) p) {
-  const Stage<T> stage(p);
-  wait_for_earlier_kernels();
-  stage.copy_in();
-  S::fo_token_total total = {0, 0};
-  FO_NO_UNROLL for (int index = threadIdx.x; index < stage.tokens; index += blockDim.x) {
-    const Cursor own = stage.cursor(index);
-    const S::Token token = S::fo_open_token(&p.rules, own.at);
-    const int64_t place = S::fo_place_of(&p.rules, token.target);
-    const unsigned target = place < 0 ? ~0U : unsigned(place) * stage.class_step();
-    char* const row = stage.row(index);
-    S::State others = {-p.rules.highest, 0, 0, 0};
-    float score = NAN;
-    if (token.counted && place >= 0) {
-      score = S::fo_target_score(&p.rules, token, widen(load<T>(row + target)), &others);
-      store(row + target, filler<T, Filler::kMinusInfinity>());
-    }
-    if (token.counted) {
-      stage.for_each_strip([&](const auto& offsets) {
-        constexpr int kCount = sizeof offsets / sizeof(unsigned);
-        const StagedStrip strip(row, offsets, T());
-        uint32_t present = 0;
-        if (p.rules.smooths) {
-          FO_UNROLL for (int i = 0; i < kCount; ++i) present |= uint32_t(offsets[i] != target) << i;
-        }
-        const auto logit_at = [&](int i) { return strip.logits[i]; };
-        S::absorb_usual<kCount>(p.rules, token, others, fold<kCount>(Larger(), logit_at), present,
-                                logit_at);
-      });
-    }
-    const auto added = S::fo_write_results(&p.rules, own.at, token, others, score, 0, 1);
-    total = {total.loss + added.loss, total.weight + added.weight};
-  }
-  leave_total(p, blockIdx.x, {1, int(blockDim.x)}, total);
-}
-
-template <class T>
-FO_KERNEL(4)
-void staged_tokens_backward_kernel(FO_PARAMS(P) p) {
-  const Stage<T> stage(p);
-  wait_for_earlier_kernels();
-  stage.copy_in();
-  FO_NO_UNROLL for (int index = threadIdx.x; index < stage.tokens; index += blockDim.x) {
-    const Cursor own = stage.cursor(index);
-    const auto stats = S::fo_read_stats(&p.rules, own.at);
-    const S::Token token = S::fo_open_token(&p.rules, own.at);
-    const S::Map map = S::fo_make_map_of_one(&p.rules, own.at, token, stats);
-    const int64_t place = token.counted ? S::fo_place_of(&p.rules, token.target) : -1;
-    char* const row = stage.row(index);
-    char* const target = row + unsigned(max(place, int64_t(0))) * stage.class_step();
-    const float logit = widen(load<T>(target));
-    S::differentiate_usual(p.rules, token, map, [&](auto gradient_of) {
-      stage.for_each_strip([&](const auto& offsets) {
-        const StagedStrip strip(row, offsets, T());
-        FO_UNROLL for (unsigned i = 0; i < sizeof offsets / sizeof(unsigned); ++i) {
-          store(row + offsets[i], round_to<T>(token.counted ? gradient_of(strip.logits[i]) : 0));
-        }
-      });
-    });
-    if (place < 0) continue;
-    float slope;
-    const float gradient =
-        S::fo_picked_gradient(&p.rules, own.at, token, &map, token.target, logit, 0, &slope);
-    store(target, round_to<T>(gradient));
-  }
-  stage.copy_out();
-}
-
-template <class T>
-bool start_staged(const P& p, const fo_plan& plan, const fo_launch& where, fo_error* error) {
-  const auto start = p.rules.differentiates ? launch<staged_tokens_backward_kernel<T>, P>
-                                            : launch<staged_tokens_forward_kernel<T>, P>;
-  return start(p, shape_of(plan), where, error);
-}
 
 }  // namespace fo
 
 bool fo_cuda_tokens_staged(const fo_token_job* job, const fo_plan* plan, const fo_launch* where,
                            fo_error* error) {
   using namespace fo;
-  const P p = make_token_params<float>(*job, *plan, *where);
-  const fo_dtype dtype = job->operands.dtype[FO_LOGITS];
-  if (dtype == FO_F16) return start_staged<Half>(p, *plan, *where, error);
-  if (dtype == FO_BF16) return start_staged<BFloat>(p, *plan, *where, error);
-  return start_staged<float>(p, *plan, *where, error);
+  const auto p = make_staged(make_token_params<float>(*job, *plan, *where), *plan);
+  return with_form(*job, [&](auto form, auto differentiates) {
+    return launch_staged<StagedTokens<form, differentiates>>(p, *plan, *where, error);
+  });
 }

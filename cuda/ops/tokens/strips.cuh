@@ -24,6 +24,8 @@ struct Strips : Rules<Real> {
   // 2^-22 of the cap. Up to this cap, that is far below what 16-bit logits resolve.
   static constexpr Real kLargestRoughCap = 64;
 
+  static constexpr bool kHasRoughCap = !kUsual && kFrom16Bits;
+
   // A positive scale keeps the logits' order, and -inf as it is.
   static FO_DEVICE bool is_usual(const Options& r, const Token& token) {
     return kUsual || (r.softcap == 0 && token.scale > 0 && !reads_weights(r) && !sums_gradient(r));
@@ -74,11 +76,44 @@ struct Strips : Rules<Real> {
     state.moment += moment;
   }
 
+  // tanh(logit * scale / softcap) is 1 - 2 / (1 + 2^(logit * this)).
+  static FO_DEVICE Real cap_rate(const Options& r, const Token& token) {
+    return 2 * 1.4426950408889634F * token.scale * r.inverse_softcap;
+  }
+
+  static FO_DEVICE bool is_only_capped(const Options& r, const Token& token) {
+    return r.softcap != 0 && r.softcap <= kLargestRoughCap && token.scale > 0 && !r.entropy &&
+           !r.smooths;
+  }
+
+  // For such a token. The special function unit sets its pace, so two logits share a reciprocal.
+  template <class Batch>
+  static FO_DEVICE void absorb_capped(const Options& r, const Token& token, State& state,
+                                      const Batch& batch) {
+    const Real rate = cap_rate(r, token);
+    // From here on a tanh is 1, and the product of two of these is still finite.
+    const auto divisor_of = [&](Real logit) {
+      return 1 + exp2_approx(smaller_or_nan(logit * rate, 60.0F));
+    };
+    const auto score_of = [&](Real logit, Real inverse) {
+      return logit == -INFINITY ? logit : rounded_product(r.softcap, 1 - 2 * inverse);
+    };
+    const Real largest = batch.largest();
+    const Real top = raise_max(r, state, score_of(largest, reciprocal(divisor_of(largest))));
+    state.sum += fold<Batch::kCount / 2>(Add(), [&](int i) {
+      const Real logits[] = {batch.get(0, 2 * i), batch.get(0, 2 * i + 1)};
+      const Real divisors[] = {divisor_of(logits[0]), divisor_of(logits[1])};
+      const Real shared = reciprocal(divisors[0] * divisors[1]);
+      return exponential(score_of(logits[0], shared * divisors[1]) - top) +
+             exponential(score_of(logits[1], shared * divisors[0]) - top);
+    });
+  }
+
   template <int kCount>
   static FO_DEVICE void score(const Options& r, const Token& token, const Real (&logits)[kCount],
                               Real (&scores)[kCount], Real (&slopes)[kCount]) {
-    if (!kUsual && kFrom16Bits && r.softcap != 0 && r.softcap <= kLargestRoughCap) {
-      const Real rate = 2 * 1.4426950408889634F * token.scale * r.inverse_softcap;
+    if (kHasRoughCap && r.softcap != 0 && r.softcap <= kLargestRoughCap) {
+      const Real rate = cap_rate(r, token);
       FO_UNROLL for (int i = 0; i < kCount; ++i) {
         const Real squashed = 1 - 2 * reciprocal(1 + exp2_approx(logits[i] * rate));
         scores[i] = R::fo_capped_score(&r, logits[i], squashed, &slopes[i]);

@@ -14,7 +14,7 @@ struct TotalParams {
 template <class Real>
 FO_KERNEL(1)
 void tokens_total_kernel(FO_PARAMS(TotalParams<Real>) p) {
-  constexpr int kInFlight = 16;
+  constexpr int kInFlight = 256 / sizeof(Real);
   double sums[2] = {0, 0};
   wait_for_earlier_kernels();
   FO_NO_UNROLL for (int64_t first = threadIdx.x; first < p.count; first += kInFlight * blockDim.x) {
@@ -24,7 +24,7 @@ void tokens_total_kernel(FO_PARAMS(TotalParams<Real>) p) {
       if (index < p.count) totals[k] = load<Total<Real>>(p.totals + index * sizeof(Total<Real>));
     }
     FO_UNROLL for (int i = 0; i < 2; ++i) {
-      sums[i] += fold<kInFlight>(Add(), [&](int k) { return double(totals[k].item[i]); });
+      sums[i] += fold<kInFlight>(Add(), [&](int k) { return totals[k].item[i]; });
     }
   }
   const Team block = {1, int(blockDim.x)};

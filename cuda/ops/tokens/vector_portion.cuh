@@ -33,6 +33,7 @@ struct VectorPortion {
   RowEdges<Op, T> edges;
   Cursor cursor;
   int own_lane;
+  uint32_t kept_edges = 3;
   int target = kElsewhere;  // counted in the logits of this lane's packs
 
   static FO_DEVICE Seat take_seat(const P& p) { return find_seat<Walk::kRows>(p); }
@@ -48,7 +49,7 @@ struct VectorPortion {
 
   FO_DEVICE void find_target(const P& p, int64_t place, int lane) {
     const int64_t in_body = place - edges.head;
-    const int64_t body = (p.dims[kAxis].size - edges.head) & -kWidth;
+    const int64_t body = body_of<kWidth>(p, edges.head);
     if (in_body < 0) {
       if (place == lane) target = kHead;
     } else if (in_body >= body) {
@@ -74,19 +75,22 @@ struct VectorPortion {
     }
   }
 
-  // Returns the logits that stay. By plan the mask is in aligned packs too, and nothing is peeled.
+  FO_DEVICE void hide_masked_edges(const P& p, const Cursor& row) {
+    if (p.peel == 0) return;
+    edges.for_each(p, row, own_lane, [&](int edge, int64_t offset) {
+      if (!S::fo_is_masked(&p.rules, row.at, uint64_t(offset) / sizeof(T))) return;
+      edges.items[0][edge] = filler<T, Op::kFiller>();
+      kept_edges &= ~(1U << edge);
+    });
+  }
+
+  // Returns the logits that stay.
   FO_DEVICE uint32_t hide_masked(const P& p, int first, Tile& tile) const {
     ScaledTile<Op, T> mask;
-    const char* from = pack_address(p, cursor, FO_CLASS_MASK, first);
-    FO_UNROLL for (int k = 0; k < kDepth; ++k, from += p.operand[FO_CLASS_MASK].pack_step) {
-      mask.flags[k] = {};
-      if (k < cursor.packs - first)
-        mask.flags[k] = fo::load<typename ScaledTile<Op, T>::Flags>(from);
-    }
+    mask.load_flags(p, cursor, FO_CLASS_MASK, first);
     uint32_t kept = 0;
     FO_UNROLL for (int k = 0; k < kDepth; ++k) {
       FO_UNROLL for (int i = 0; i < kWidth / 4; ++i) {
-        mask.flags[k].item[i] = flag_true_bytes(mask.flags[k].item[i]);
         kept |= gather_flags(mask.flags[k].item[i]) << (k * kWidth + i * 4);
       }
       tile.items[0][k] =
@@ -114,6 +118,12 @@ struct VectorPortion {
           place_at);
       return;
     }
+    if constexpr (S::kHasRoughCap) {
+      if (S::is_only_capped(p.rules, token)) {
+        S::absorb_capped(p.rules, token, state, TileBatch<Tile, 1>{tile, 0});
+        return;
+      }
+    }
     for_each_rolled(tile.items[0], [&](int k, const Packed& pack) {
       float logits[kWidth];
       FO_UNROLL for (int v = 0; v < kWidth; ++v) logits[v] = pack[v];
@@ -128,12 +138,12 @@ struct VectorPortion {
     float logits[] = {-INFINITY, -INFINITY};
     uint32_t present = 0;
     edges.for_each(p, whole_row(token), lane, [&](int edge, int64_t) {
-      if (target == kHead - edge) return;
+      if (target == kHead - edge || !has_bit(kept_edges, edge)) return;
       logits[edge] = widen(edges.items[0][edge]);
       present |= 1 << edge;
     });
     const auto place_at = [&](int edge) {
-      return edge == 0 ? lane : edges.head + ((p.dims[kAxis].size - edges.head) & -kWidth) + lane;
+      return edge == 0 ? lane : edges.head + body_of<kWidth>(p, edges.head) + lane;
     };
     if (present != 0)
       S::absorb(
@@ -171,14 +181,14 @@ struct VectorPortion {
 
   FO_DEVICE float write_edges(const P& p, const Token& token, const Map& map, const Cursor& row,
                               int lane) const {
-    if (p.peel == 0 || lane >= p.peel) return 0;
+    if (p.peel == 0 || lane >= p.peel + p.reserve) return 0;
     float values[] = {widen(edges.items[0][0]), widen(edges.items[0][1])};
     const float scale_gradient =
         S::differentiate(p.rules, token, map, values, [](int) { return 1.0F; });
     edges.for_each(p, row, lane, [&](int edge, int64_t offset) {
       if (!p.rules.has[FO_GRADIENT]) return;
       store(row.at[FO_GRADIENT] + offset / int(sizeof(T) / sizeof(Out)),
-            round_to<Out>(token.counted ? values[edge] : 0));
+            round_to<Out>(token.counted && has_bit(kept_edges, edge) ? values[edge] : 0));
     });
     return scale_gradient;
   }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusedops import _C
+from fusedops import _C, _plans
 from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape
 from fusedops._spec.tokens import (
@@ -216,6 +216,8 @@ def with_sorted_picks(
     """Backward finds the mentions of a class among many indices by their being neighbours."""
     index = tokens.indices
     if index.ndim < upstream.stats.ndim or index.shape[-1] <= _C.MOST_UNSORTED_PICKS:
+        return tokens, upstream
+    if index.is_cpu and not _plans.has_stand_in():  # the CPU's kernel takes any order
         return tokens, upstream
     places = (index.long() - vocabulary.first).clamp_(-1, width)
     keys = places.int() if width < 2**31 else places  # which takes half the time

@@ -70,6 +70,7 @@ INLINE void fo_write_index(char* to, int64_t index) { memcpy(to, &index, sizeof 
 #define fo_restate_sums lane_restate_sums
 #define fo_merge_sums lane_merge_sums
 #define fo_add_target lane_add_target
+#define fo_add_target_below lane_add_target_below
 #define fo_take_logs lane_take_logs
 #define fo_logprob lane_logprob
 #define fo_entropy lane_entropy
@@ -103,6 +104,7 @@ INLINE void fo_write_index(char* to, int64_t index) { memcpy(to, &index, sizeof 
 #undef fo_restate_sums
 #undef fo_merge_sums
 #undef fo_add_target
+#undef fo_add_target_below
 #undef fo_take_logs
 #undef fo_logprob
 #undef fo_entropy

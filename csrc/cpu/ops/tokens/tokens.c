@@ -58,7 +58,7 @@ static lane_token_stats run_each_token(const fo_token_pass* pass, const token_gr
       totals[1] += total.weight;
       continue;
     }
-    fo_write_partial(r, at, token, others, score, 0, 1);
+    if (r->has[FO_TOKEN_STATS]) fo_write_partial(r, at, token, others, score, 0, 1);
     if (!pass->differentiates) continue;
     const fo_token_stats own = fo_add_target(r, token, others, score);
     stats.max[i] = own.max;

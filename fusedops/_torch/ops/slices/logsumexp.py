@@ -36,9 +36,6 @@ from .scores import (
     composed_scores,
 )
 
-# Up to this length, backward finds a slice's maximum and sum again for less than storing them.
-_LONGEST_RECOMPUTED = 128
-
 
 class Forward(NamedTuple):
     scores: Scores
@@ -73,7 +70,7 @@ def _is_short(request: Request) -> bool:
     dims = request.dims
     if len(dims) != 1:
         return len(dims) == 0
-    short = request.shape[dims[0]] <= _LONGEST_RECOMPUTED
+    short = request.shape[dims[0]] <= _C.LONGEST_RECOMPUTED
     if torch.compiler.is_compiling():
         # A plain comparison would split a dynamic size into two graphs.
         from torch.fx.experimental.symbolic_shapes import statically_known_true

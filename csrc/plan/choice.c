@@ -1,0 +1,125 @@
+// Which strategies suit a slice operator's job. Whether one can serve it is for its own plan to
+// say.
+#include "plan/planner.h"
+
+static int64_t line_bytes(const fo_planner* planner) {
+  return planner->operands->layout.kept[0].size * fo_input_itemsize(planner);
+}
+
+// Whether a fifth or more of the packs that the short rows strategy would load do not exist.
+static bool idles_short_rows(int64_t packs) {
+  const int64_t lanes = fo_ceil_pow2(fo_ceil_div(packs, FO_VECTOR_DEPTH));
+  return packs > FO_WARP && fo_ceil_div(packs, lanes) * lanes * 4 >= packs * 5;
+}
+
+static bool prefers_packed(const fo_planner* planner) {
+  const fo_layout* layout = &planner->operands->layout;
+  if (layout->kept_count == 2) {
+    const bool stores_singly = planner->maps && line_bytes(planner) % FO_VECTOR_BYTES != 0;
+    return line_bytes(planner) < (stores_singly ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
+  }
+  const int64_t length = fo_axis_length(planner);
+  const int64_t bytes = length * fo_input_itemsize(planner);
+  if (!fo_is_dense_along(planner, &layout->reduced[0], FO_INPUT)) {
+    // Results that are two sectors apart meet in a bank.
+    if (bytes % (2 * FO_SECTOR) == 0 && length > FO_LONG_REGISTER_AXIS) return false;
+    return bytes <= FO_LONGEST_PACKED_TRANSPOSITION_BYTES * (1 + planner->has_options);
+  }
+  const bool has_operands = planner->mask != FO_NO_OPERAND || planner->bias != FO_NO_OPERAND;
+  if (bytes % FO_VECTOR_BYTES != 0)
+    return planner->maps || has_operands || bytes <= FO_LONGEST_UNALIGNED_ROW_BYTES;
+  // A short row's tile has two packs at least. Packed, two that are written meet in a bank.
+  if (planner->has_options && bytes <= (planner->maps ? 1 : 2) * FO_VECTOR_BYTES) return true;
+  if (!planner->maps) {
+    return fo_input_itemsize(planner) == 2 &&
+           (idles_short_rows(bytes / FO_VECTOR_BYTES) ||
+            (has_operands && bytes > FO_LONGEST_UNALIGNED_ROW_BYTES));
+  }
+  return !planner->has_options && bytes % FO_SECTOR != 0 && bytes > FO_VECTOR_BYTES &&
+         bytes <= FO_LONGEST_BYTES_OFF_SECTOR;
+}
+
+bool fo_suits_panels(const fo_planner* planner) {
+  if (fo_has_vector_columns(planner)) return true;
+  // Whole groups of unaligned lines may be so short that a box takes them as one run.
+  const int64_t group_bytes = line_bytes(planner) * fo_axis_length(planner);
+  if (planner->operands->layout.kept_count > 1 && group_bytes <= FO_LARGEST_STAGED_GROUP_BYTES)
+    return false;
+  // The ends of a row are written one by one.
+  const bool writes_soon =
+      planner->maps && (!planner->sums || fo_axis_length(planner) <= FO_LONGEST_HELD_PANEL);
+  return line_bytes(planner) >= (writes_soon ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
+}
+
+// A box spans two kept dims at most.
+static bool fills_a_box(const fo_planner* planner) {
+  const fo_layout* layout = &planner->operands->layout;
+  return layout->kept_count <= 2 ||
+         line_bytes(planner) * layout->kept[1].size * fo_axis_length(planner) * layout->segments >=
+             FO_SMALLEST_BOX_BYTES;
+}
+
+// Whether a team has a tile of one dtype for a job across memory, and is as fast with it as a
+// panel.
+static bool prefers_columns(const fo_planner* planner) {
+  const int64_t length = fo_axis_length(planner);
+  const bool is_narrow = line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;
+  const bool has_16_bits = fo_input_itemsize(planner) == 2;
+  const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];
+  const bool is_aligned = fo_has_vector_columns(planner);
+  // The general tile keeps up with a sum of 32 bits.
+  if (!fo_shares_options(planner, 1))
+    return !has_16_bits && !planner->maps && !is_narrow && length >= FO_SHORTEST_SUMMED_PANEL;
+  if (planner->maps && planner->has_options) return false;
+  if (planner->operands->layout.segments > 1) return true;
+  if (is_aligned && !planner->has_options) {
+    if (planner->maps) {
+      const bool is_tall = !is_narrow && stride % FO_SECTOR == 0 && length > FO_LONGEST_HELD_PANEL;
+      return planner->sums && (is_tall || length < FO_SHORTEST_HELD_PANEL);
+    }
+    return !has_16_bits || length < FO_SHORTEST_ALIGNED_PANEL || stride % FO_CACHE_LINE == 0;
+  }
+  if (planner->maps) {
+    return planner->operands->layout.kept[0].size >= FO_WARP_SPACED_COLUMNS &&
+           length < FO_SHORTEST_WRITTEN_PANEL;
+  }
+  if (is_narrow) return !is_aligned && planner->operands->layout.kept[0].size >= FO_SCALAR_WIDTH;
+  if (!has_16_bits) return length < FO_SHORTEST_SUMMED_PANEL || length > FO_LONGEST_HELD_PANEL;
+  // With an even stride, a panel needs half the lanes.
+  return length < FO_SHORTEST_SUMMED_PANEL / (stride % FO_BANK_BYTES == 0 ? 3 : 1);
+}
+
+static bool prefers_rows(const fo_planner* planner) {
+  fo_plan rows = {.peel = 0};
+  fo_plan_row_access(planner, &rows);
+  if (!FO_MOVES_VECTORS(rows.access))
+    return fo_input_itemsize(planner) > 2 && !planner->maps &&
+           fo_axis_length(planner) >= FO_SHORTEST_GENERAL_ROW;
+  if (rows.reserve > 0)
+    return fo_axis_length(planner) * fo_input_itemsize(planner) >= FO_SHORTEST_BYTES_OUT_OF_STEP;
+  return rows.peel == 0 || fo_axis_length(planner) >= FO_SHORTEST_PEELED_ROW;
+}
+
+void fo_rank_strategies(const fo_planner* planner, fo_strategy* ranking) {
+  const fo_layout* layout = &planner->operands->layout;
+  const int64_t length = fo_axis_length(planner);
+  const bool across = fo_lies_across(layout);
+  const bool is_short = across || length <= FO_REGISTER_AXIS;
+  const bool is_large = layout->slices * layout->segments * length >= FO_FEWEST_STAGED_ELEMENTS &&
+                        layout->slices >= FO_STAGED_SLICES;
+  // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
+  const bool gathers = !planner->maps && !across && !planner->has_options &&
+                       length * fo_input_itemsize(planner) > FO_BANK_BYTES;
+  const bool holds_vectors = across && fo_has_vector_columns(planner) &&
+                             (!planner->has_options || length <= FO_SHIFTED_VECTOR_AXIS);
+  if (is_short && (layout->slices <= FO_TINY_SLICES || gathers || holds_vectors))
+    *ranking++ = FO_REGISTERS;
+  if (prefers_packed(planner)) *ranking++ = FO_PACKED;
+  if (!across) *ranking++ = FO_SHORT_ROWS;
+  if (across || (is_short && !is_large)) *ranking++ = FO_REGISTERS;
+  if (is_large && !(across ? prefers_columns(planner) : prefers_rows(planner))) {
+    if (fo_suits_panels(planner)) *ranking++ = FO_PANELS;
+    if (fills_a_box(planner)) *ranking++ = FO_STAGED;
+  }
+  *ranking = layout->slices > 1 && (across || length < FO_SHORTEST_ROW) ? FO_COLUMNS : FO_ROWS;
+}

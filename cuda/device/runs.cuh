@@ -1,0 +1,86 @@
+// Copies runs of any alignment between global and shared memory, as aligned vectors. The whole
+// block must call these. A run has the same address modulo 16 on both sides.
+#pragma once
+
+#include "device/packs.cuh"
+
+namespace fo {
+
+FO_DEVICE int quotient(unsigned number, const fo_divisor& by) {
+  return int(uint64_t(number) * by.inverse >> 31);
+}
+
+struct Runs {
+  char* global;
+  int shared;
+  int bytes, count;  // of each, and of runs
+};
+
+constexpr int kInVector = FO_VECTOR_BYTES - 1;
+
+// Calls move(run, i) for this thread's share of `each` items in every run.
+template <class Move>
+FO_DEVICE void for_each_in_runs(const Runs& runs, const fo_divisor& each, Move move) {
+  const unsigned count = runs.count * each.count;
+  FO_NO_UNROLL for (unsigned item = threadIdx.x; item < count; item += blockDim.x) {
+    const unsigned run = quotient(item, each);
+    move(run, int(item - run * each.count));
+  }
+}
+
+// It reads from the start of a run's first vector, but nothing past the run's end, where an
+// allocation may end too.
+FO_DEVICE void fetch_runs(const fo_runs& layout, const Runs& runs) {
+  const uint32_t first = copy_target(runs.shared);
+  if (runs.count == 1) {
+    int at = threadIdx.x * FO_VECTOR_BYTES - (runs.shared & kInVector);
+    FO_NO_UNROLL for (; at + FO_VECTOR_BYTES <= runs.bytes; at += blockDim.x * FO_VECTOR_BYTES) {
+      start_copy(first + at, runs.global + at, FO_VECTOR_BYTES);
+    }
+    if (at < runs.bytes) start_copy(first + at, runs.global + at, runs.bytes - at);
+    return;
+  }
+  for_each_in_runs(runs, layout.vectors, [&](unsigned run, int vector) {
+    const uint32_t start = first + run * layout.pitch;
+    const int at = vector * FO_VECTOR_BYTES - int(start & kInVector);
+    if (at >= runs.bytes) return;
+    start_copy(start + at, runs.global + run * layout.stride + at,
+               min(runs.bytes - at, FO_VECTOR_BYTES));
+  });
+}
+
+template <class T>
+FO_DEVICE void drain_runs(const fo_runs& layout, const Runs& runs) {
+  using Vector = Array<uint32_t, FO_VECTOR_BYTES / 4>;
+  const char* const first = shared_memory() + runs.shared;
+  if (runs.count == 1) {
+    FO_NO_UNROLL for (int at = threadIdx.x * FO_VECTOR_BYTES + (-runs.shared & kInVector);
+                      at + FO_VECTOR_BYTES <= runs.bytes; at += blockDim.x * FO_VECTOR_BYTES) {
+      store(runs.global + at, load<Vector>(first + at));
+    }
+  } else {
+    for_each_in_runs(runs, layout.vectors, [&](unsigned run, int vector) {
+      const int start = run * layout.pitch;
+      const int at = vector * FO_VECTOR_BYTES + (-(runs.shared + start) & kInVector);
+      if (at + FO_VECTOR_BYTES <= runs.bytes)
+        store(runs.global + run * layout.stride + at, load<Vector>(first + start + at));
+    });
+  }
+  if (((runs.shared | runs.bytes | layout.pitch) & kInVector) == 0) return;
+  // What is left is before each run's first whole vector and after its last.
+  constexpr int kEach = FO_VECTOR_BYTES / sizeof(T);
+  FO_NO_UNROLL for (unsigned run = threadIdx.x / kEach; run < unsigned(runs.count);
+                    run += blockDim.x / kEach) {
+    const int start = run * layout.pitch;
+    const int head = -(runs.shared + start) & kInVector;
+    const int body = max(runs.bytes - head, 0) & ~kInVector;
+    FO_UNROLL for (int turn = 0; turn < 2; ++turn) {
+      int at = threadIdx.x % kEach * sizeof(T) + turn * FO_VECTOR_BYTES;
+      if (at >= head) at += body;
+      if (at < runs.bytes)
+        store(runs.global + run * layout.stride + at, load<T>(first + start + at));
+    }
+  }
+}
+
+}  // namespace fo
