@@ -39,12 +39,24 @@ static bool prefers_packed(const fo_planner* planner) {
          bytes <= FO_LONGEST_BYTES_OFF_SECTOR;
 }
 
+// Whether whole groups are so short that a box takes them as one run, and faster than a panel.
+static bool has_small_groups(const fo_planner* planner) {
+  const bool is_narrow = line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;
+  const bool is_aligned = fo_has_vector_columns(planner);
+  const int64_t most = is_aligned ? is_narrow * FO_LARGEST_STAGED_GROUP_BYTES / 2
+                                  : (1 + is_narrow) * FO_LARGEST_STAGED_GROUP_BYTES;
+  return planner->operands->layout.kept_count > 1 &&
+         line_bytes(planner) * fo_axis_length(planner) <= most;
+}
+
 bool fo_suits_panels(const fo_planner* planner) {
+  if (has_small_groups(planner)) return false;
   if (fo_has_vector_columns(planner)) return true;
-  // Whole groups of unaligned lines may be so short that a box takes them as one run.
-  const int64_t group_bytes = line_bytes(planner) * fo_axis_length(planner);
-  if (planner->operands->layout.kept_count > 1 && group_bytes <= FO_LARGEST_STAGED_GROUP_BYTES)
+  if (planner->sums && planner->maps && fo_axis_length(planner) < FO_SHORTEST_WRITTEN_PANEL &&
+      fo_input_itemsize(planner) == 2 &&
+      fo_is_dense_along(planner, planner->operands->layout.kept, FO_OUTPUT)) {
     return false;
+  }
   // The ends of a row are written one by one.
   const bool writes_soon =
       planner->maps && (!planner->sums || fo_axis_length(planner) <= FO_LONGEST_HELD_PANEL);
@@ -77,13 +89,16 @@ static bool prefers_columns(const fo_planner* planner) {
       const bool is_tall = !is_narrow && stride % FO_SECTOR == 0 && length > FO_LONGEST_HELD_PANEL;
       return planner->sums && (is_tall || length < FO_SHORTEST_HELD_PANEL);
     }
+    if (is_narrow && length >= FO_SHORTEST_HELD_PANEL) return false;
     return !has_16_bits || length < FO_SHORTEST_ALIGNED_PANEL || stride % FO_CACHE_LINE == 0;
   }
   if (planner->maps) {
     return planner->operands->layout.kept[0].size >= FO_WARP_SPACED_COLUMNS &&
            length < FO_SHORTEST_WRITTEN_PANEL;
   }
-  if (is_narrow) return !is_aligned && planner->operands->layout.kept[0].size >= FO_SCALAR_WIDTH;
+  if (line_bytes(planner) < FO_SHORTEST_LINE_BYTES ||
+      (is_narrow && length < FO_SHORTEST_ALIGNED_PANEL))
+    return !is_aligned && planner->operands->layout.kept[0].size >= FO_SCALAR_WIDTH;
   if (!has_16_bits) return length < FO_SHORTEST_SUMMED_PANEL || length > FO_LONGEST_HELD_PANEL;
   // With an even stride, a panel needs half the lanes.
   return length < FO_SHORTEST_SUMMED_PANEL / (stride % FO_BANK_BYTES == 0 ? 3 : 1);
@@ -110,9 +125,10 @@ void fo_rank_strategies(const fo_planner* planner, fo_strategy* ranking) {
   // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
   const bool gathers = !planner->maps && !across && !planner->has_options &&
                        length * fo_input_itemsize(planner) > FO_BANK_BYTES;
+  const bool sums_few = across && !planner->maps && length <= FO_SCALAR_WIDTH;
   const bool holds_vectors = across && fo_has_vector_columns(planner) &&
                              (!planner->has_options || length <= FO_SHIFTED_VECTOR_AXIS);
-  if (is_short && (layout->slices <= FO_TINY_SLICES || gathers || holds_vectors))
+  if (is_short && (layout->slices <= FO_TINY_SLICES || gathers || holds_vectors || sums_few))
     *ranking++ = FO_REGISTERS;
   if (prefers_packed(planner)) *ranking++ = FO_PACKED;
   if (!across) *ranking++ = FO_SHORT_ROWS;

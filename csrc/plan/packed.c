@@ -94,15 +94,18 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
         (inner > 1 || bank_conflicts(planner, (int)fewer) <= FO_BEARABLE_CONFLICTS + 1))
       lanes = fewer;
   }
+  // Neighbouring slices already spread a warp over the banks.
+  if (inner > 2 && slice_bytes(planner) <= FO_CACHE_LINE) lanes = 1;
   plan->lanes = (int)fo_min(fo_floor_pow2(fo_requested_or(request->lanes, lanes)), FO_WARP);
   plan->units = planner->operands->layout.slices / inner;
 
   // Whole rounds of the block's threads, so that none waits at the barrier with nothing done.
   const int64_t round = fo_max(plan->threads / (plan->lanes * inner), 1);
   const int64_t spread = plan->units / planner->limits->multiprocessors;
-  const int64_t bytes =
-      plan->threads * fo_requested_or(request->thread_bytes, plan->shifts ? FO_SHIFTED_THREAD_BYTES
-                                                                          : FO_PACKED_THREAD_BYTES);
+  const int64_t bytes = plan->threads * fo_requested_or(request->thread_bytes,
+                                                        plan->shifts && length > FO_SCALAR_WIDTH
+                                                            ? FO_SHIFTED_THREAD_BYTES
+                                                            : FO_PACKED_THREAD_BYTES);
   const int64_t rounds = fo_max(fo_min(bytes / group_bytes, spread) / round, 1);
   const int64_t groups =
       fo_min(rounds * round, planner->limits->shared_per_block / 2 / group_bytes);

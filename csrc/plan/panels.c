@@ -171,6 +171,24 @@ static bool hold(const sizing* s) {
   return best_lanes > 0 && hold_with(s, best_threads, best_lanes);
 }
 
+static int64_t splits_to_stream(const sizing* s, int64_t rows) {
+  const fo_limits* limits = s->planner->limits;
+  const fo_plan* plan = s->plan;
+  if (!s->planner->sums) return fo_ceil_div(rows, slots_in(s, FO_MAPPED_PANEL_BYTES));
+  const int64_t slots_bytes = (int64_t)plan->threads * FO_PANEL_DEPTH(1) * FO_VECTOR_BYTES;
+  const int64_t resident = fo_resident_blocks(limits, plan->threads, slots_bytes, FO_PANEL_BLOCKS);
+  const int64_t most = fo_max(rows / FO_FEWEST_SPLIT_PANEL_ROWS, 1);
+  if (s->planner->maps && plan->units * FO_FEWEST_GRID_SPLITS > resident)
+    return fo_min(fo_ceil_div(FO_WAVES_OF_TWO_PASSES * resident, plan->units), most);
+  // One block for each multiprocessor keeps memory busy, and so do two, but no mixture of both.
+  for (int64_t wave = fo_ceil_div(resident, FO_PANEL_BLOCKS); !s->planner->maps && wave <= resident;
+       wave *= 2) {
+    const int64_t splits = fo_min(wave / plan->units, fo_min(most, 2));
+    if (plan->units * splits * 4 >= wave * 3) return splits;
+  }
+  return fo_splits_to_fill(plan->units, resident, most);
+}
+
 static void stream(const sizing* s) {
   const fo_planner* planner = s->planner;
   const fo_plan_request* request = planner->request;
@@ -181,13 +199,8 @@ static void stream(const sizing* s) {
     lanes = fo_clamp(fo_floor_pow2(s->length / FO_STREAMED_PANEL_ROWS), s->period, lanes);
   choose_columns(s, lanes < FO_STREAMING_LANES ? FO_SMALL_BLOCK : FO_MAX_THREADS,
                  fo_requested_or(request->lanes, lanes));
-  const int64_t rows = fo_ceil_div(s->length, plan->lanes);
-  const int64_t slots_bytes = (int64_t)plan->threads * FO_PANEL_DEPTH(1) * FO_VECTOR_BYTES;
-  const int64_t resident = fo_resident_blocks(limits, plan->threads, slots_bytes, FO_PANEL_BLOCKS);
   int64_t splits =
-      fo_splits_to_fill(plan->units, resident, fo_max(rows / FO_FEWEST_SPLIT_PANEL_ROWS, 1));
-  if (!planner->sums) splits = fo_ceil_div(rows, slots_in(s, FO_MAPPED_PANEL_BYTES));
-  splits = fo_requested_or(request->splits, splits);
+      fo_requested_or(request->splits, splits_to_stream(s, fo_ceil_div(s->length, plan->lanes)));
   // Larger ones pack too badly for a wave that should just fit.
   const bool prefers_cluster = !planner->maps && splits == 2 && limits->max_cluster > 1;
   const bool clustered =

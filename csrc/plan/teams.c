@@ -43,7 +43,7 @@ static int64_t blocks_to_hold(const sizing* s, int64_t tiles) {
   if (fewest > most + most / FO_PARTS_HELD_FOR_ONE_IN_L2) return 0;
   int64_t blocks = fo_ceil_div(tiles, tiles_to_hold(s));
   // With less in shared memory, more blocks hide the wait for a mask or a bias in the second pass.
-  if (s->plan->reserve > 0 && blocks > 1 && 2 * blocks <= FO_PORTABLE_CLUSTER) blocks *= 2;
+  if (s->plan->reserve > 0 && blocks > 1) blocks = fo_max(blocks, FO_PORTABLE_CLUSTER / 2);
   return fo_min(blocks <= FO_PORTABLE_CLUSTER ? blocks : most, most);
 }
 
@@ -64,23 +64,37 @@ static bool ends_thinly(const sizing* s, int64_t threads, int64_t tiles) {
   return (places - threads) * FO_IDLE_PART_OF_A_THIN_WAVE > places;
 }
 
+// Whether long rows fill the chip with a small block each, but are too few for large ones to even
+// out. Small blocks then beat both those and clusters.
+static bool has_few_waves(const sizing* s) {
+  const int64_t wave = resident_blocks(s) * FO_MAX_THREADS;
+  const int64_t threads = s->plan->units * FO_SMALL_BLOCK;
+  return s->plan->strategy == FO_ROWS && !s->planner->maps && FO_MOVES_VECTORS(s->plan->access) &&
+         threads * (1 + s->planner->has_options) >= wave && threads < FO_FEW_WAVES * wave &&
+         tiles_a_thread(s, FO_SMALL_BLOCK) >= FO_ROW_TILES_TO_REDUCE;
+}
+
 static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   const int64_t tiles = tiles_a_thread(s, 1);
   const int64_t fewest =
       fo_min(fo_ceil_pow2(s->steps),
              FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_VECTOR_LANES : FO_FEWEST_SCALAR_LANES);
-  const int64_t each = !FO_IS_GENERAL(plan->access) ? FO_FEWEST_TILES
-                       : s->two_passes              ? FO_FEWEST_GENERAL_TILES_HELD
-                                                    : FO_FEWEST_GENERAL_TILES;
+  int64_t each = s->two_passes ? FO_FEWEST_GENERAL_TILES_HELD : FO_FEWEST_GENERAL_TILES;
+  if (!FO_IS_GENERAL(plan->access) &&
+      !(plan->access == FO_BIASED && s->two_passes && tiles >= FO_SMALL_BLOCK))
+    each = FO_FEWEST_TILES;
   int64_t lanes = fo_max(fo_floor_pow2(tiles / each), fewest);
   if (s->planner->maps && plan->peel > 0)
     lanes = fo_max(lanes, fo_min(tiles, FO_FEWEST_PEELING_WRITERS));
   if (!s->planner->sums && lanes < FO_WARP) lanes = fo_max(fo_floor_pow2(tiles), fewest);
-  const int64_t to_reduce = FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_LANES_TO_REDUCE : FO_WARP;
+  const bool is_lean = plan->peel == 0 && !s->planner->has_options;
+  const int64_t to_reduce =
+      FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_LANES_TO_REDUCE * (1 + is_lean) : FO_WARP;
   if (!s->planner->maps && lanes > to_reduce) {
     lanes = fo_max(fo_floor_pow2(tiles / FO_ROW_TILES_TO_REDUCE), to_reduce);
   }
+  if (has_few_waves(s)) return fo_min(lanes, fo_min(FO_SMALL_BLOCK, plan->threads));
   return lanes_to_fill(s, fo_min(lanes, plan->threads), plan->threads);
 }
 
@@ -148,7 +162,7 @@ static void choose_splits(const sizing* s) {
     set_splits(s, FO_UNJOINED, fo_requested_or(request->splits, tiles / each));
     return;
   }
-  if (request->splits > 0) {
+  if (request->splits > 0 || has_few_waves(s)) {
     force_splits(s, request->splits);
     return;
   }

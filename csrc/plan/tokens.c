@@ -75,9 +75,12 @@ static bool plan_without_teams(const fo_token_job* job, const fo_planner* planne
   if (layout->slices * classes < FO_FEWEST_STAGED_ELEMENTS) return false;
   const bool across = fo_lies_across(layout);
   const bool is_wide = across && fo_suits_panels(planner);
+  const bool suits_panels = is_wide && classes > FO_LONG_REGISTER_AXIS;
+  const bool prefers_panels = suits_panels && classes * itemsize > FO_LONGEST_SHORT_TOKEN &&
+                              (planner->maps || job->options.smoothing != 0);
+  if (prefers_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
   if (try_strategy(job, planner, FO_PACKED, plan)) return true;
-  if (is_wide && classes > FO_LONG_REGISTER_AXIS && try_strategy(job, planner, FO_PANELS, plan))
-    return true;
+  if (suits_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
   const bool is_awkward =
       across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN || smooths_over_weights(job);
   return is_awkward && layout->slices >= FO_STAGED_SLICES &&
@@ -135,15 +138,16 @@ static bool even_out_waves(const fo_planner* planner, const fo_plan* plan, int64
                        FO_RESIDENT_BLOCKS(plan->access, 0);
   if (plan->units * lanes < 3 * wave * FO_FEWEST_TOKEN_WAVES) lanes = fo_min(lanes, FO_SMALL_BLOCK);
   if (plan->units * lanes * 2 < wave || wanted->lanes > 0 || wanted->splits > 0) return false;
-  const int64_t for_one_wave = fo_floor_pow2(wave / plan->units);
-  if (plan->units * lanes < wave * FO_FEWEST_TOKEN_WAVES &&
-      for_one_wave >= FO_SHORT_FORWARD_LANES) {
-    lanes = fo_min(lanes, for_one_wave);
-  } else if (plan->units * lanes > wave) {
+  const int64_t enough = wave * FO_FEWEST_TOKEN_WAVES;
+  if (plan->units * lanes > wave && plan->units * lanes < enough) {
     const int64_t tiles = fo_axis_length(planner) / ((int64_t)plan->depth * plan->width);
-    while (plan->units * lanes < wave * FO_FEWEST_TOKEN_WAVES && lanes < FO_WARP &&
-           tiles >= 2 * lanes * FO_SHORT_FORWARD_TILES)
-      lanes *= 2;
+    const int64_t more = fo_ceil_pow2(fo_ceil_div(enough, plan->units));
+    const int64_t fewer = fo_floor_pow2(wave / plan->units);
+    if (more <= FO_SMALL_BLOCK && tiles >= more * FO_SHORT_FORWARD_TILES) {
+      lanes = more;
+    } else if (fewer >= FO_SHORT_FORWARD_LANES) {
+      lanes = fewer;
+    }
   }
   wanted->lanes = (int)lanes, wanted->splits = 1;
   return true;

@@ -41,7 +41,7 @@ enum {
   FO_LONGEST_BYTES_OFF_SECTOR = 400,
   // Twice this with options, which cost a panel more.
   FO_LONGEST_PACKED_TRANSPOSITION_BYTES = 256,
-  // A box takes groups up to the first size faster than panels do. Below the second, it is not
+  // A box takes groups of about the first size faster than panels do. Below the second, it is not
   // worth its set-up.
   FO_LARGEST_STAGED_GROUP_BYTES = 32 << 10,
   FO_SMALLEST_BOX_BYTES = 12 << 10,
@@ -125,6 +125,8 @@ enum {
   // If it transposes, the runs that it writes must be long too.
   FO_TRANSPOSING_PANEL_LANES = 32,
   FO_TRANSPOSED_PANEL_BYTES = 320,
+  // A panel that is read twice is cut into this many waves, since writes take uneven times.
+  FO_WAVES_OF_TWO_PASSES = 3,
   // The most rows whose shifts are worth a table in shared memory.
   FO_MOST_HELD_SHIFTS = 2048,
   // Up to this much is fetched at once. From stats, a block streams up to the second.
@@ -135,14 +137,14 @@ enum {
   FO_MOST_HELD_LANES = 64,
   // Hundredths of the memory floor. The first two are divided by a panel's vectors, and the third
   // by a thread's.
-  FO_COST_OF_HALOS = 350,
+  FO_COST_OF_HALOS = 300,
   FO_COST_OF_EDGES = 110,
   FO_COST_OF_SET_UP = 150,
-  FO_COST_OF_A_CLUSTER = 10,
-  FO_COST_OF_A_LARGE_CLUSTER = 22,
+  FO_COST_OF_A_CLUSTER = 14,
+  FO_COST_OF_A_LARGE_CLUSTER = 20,
   FO_COST_OF_IDLING = 60,
-  FO_COST_OF_STREAMING = 90,
-  FO_COST_OF_TRANSPOSING_TWICE = 125,
+  FO_COST_OF_STREAMING = 105,
+  FO_COST_OF_TRANSPOSING_TWICE = 145,
   // The threads that write a column of transposed results: enough for whole sectors, and few enough
   // for each to make up for its set-up.
   FO_VECTORS_A_WRITER = 2,
@@ -183,6 +185,8 @@ enum {
   // Threads of this many tiles are split further if their waves leave a sixth of the chip idle.
   FO_TILES_OF_A_LONG_BLOCK = 16,
   FO_IDLE_PART_OF_A_THIN_WAVE = 6,
+  // Of small blocks: with fewer, large ones would end thinly.
+  FO_FEW_WAVES = 3,
   // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
   FO_CLUSTERED_BLOCKS_A_MULTIPROCESSOR = 2,
   // On logits, clusters of this size pack worse still, and take 6% longer than those of one more.

@@ -152,7 +152,7 @@ static choice choose(const shaping* s) {
   const int64_t segments = s->planner->operands->layout.segments;
   const int64_t bytes = fo_requested_or(request->thread_bytes, FO_WHOLE_BOX_BYTES);
   choice chosen = {.threads = fo_block_threads(
-                       request, s->holds && s->groups > 1 ? FO_MAX_THREADS : FO_SMALL_BLOCK),
+                       request, s->holds && s->run_slices > 1 ? FO_MAX_THREADS : FO_SMALL_BLOCK),
                    .places = fo_max(bytes / s->place_bytes, 1)};
   const int64_t whole = fo_ceil_pow2(fo_ceil_div(s->length, chosen.places));
   // More lanes would leave a block too few slices for its runs across the axis.
