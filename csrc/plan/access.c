@@ -33,6 +33,11 @@ bool fo_shares_options(const fo_planner* planner, int kept_dims) {
   return fo_is_uniform(planner);
 }
 
+// Counting the kept dims, and then the reduced ones.
+static const fo_dim* dim_at(const fo_layout* layout, int d) {
+  return d < layout->kept_count ? &layout->kept[d] : &layout->reduced[d - layout->kept_count];
+}
+
 uint64_t fo_start_bits(const fo_planner* planner, const fo_dim* along, int operand, int other) {
   const fo_operands* operands = planner->operands;
   const fo_layout* layout = &operands->layout;
@@ -40,11 +45,20 @@ uint64_t fo_start_bits(const fo_planner* planner, const fo_dim* along, int opera
   uint64_t bits =
       (uintptr_t)operands->data[operand] - (alone ? 0 : (uintptr_t)operands->data[other]);
   for (int d = 0; d < layout->kept_count + layout->reduced_count; ++d) {
-    const fo_dim* dim =
-        d < layout->kept_count ? &layout->kept[d] : &layout->reduced[d - layout->kept_count];
+    const fo_dim* dim = dim_at(layout, d);
     if (dim != along) bits |= (uint64_t)(dim->stride[operand] - (alone ? 0 : dim->stride[other]));
   }
   return bits;
+}
+
+const char* fo_end_of(const fo_planner* planner, int operand) {
+  const fo_layout* layout = &planner->operands->layout;
+  int64_t bytes = fo_itemsize(planner->operands->dtype[operand]);
+  for (int d = 0; d < layout->kept_count + layout->reduced_count; ++d) {
+    const fo_dim* dim = dim_at(layout, d);
+    bytes += (dim->size - 1) * fo_max(dim->stride[operand], 0);
+  }
+  return planner->operands->data[operand] + bytes;
 }
 
 bool fo_is_dense_along(const fo_planner* planner, const fo_dim* along, int operand) {

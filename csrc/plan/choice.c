@@ -1,5 +1,4 @@
-// Which strategies suit a slice operator's job. Whether one can serve it is for its own plan to
-// say.
+// Which strategies suit a slice operator's job. Each one's own plan says whether it can serve it.
 #include "plan/planner.h"
 
 static int64_t line_bytes(const fo_planner* planner) {
@@ -22,14 +21,15 @@ static bool prefers_packed(const fo_planner* planner) {
   const int64_t bytes = length * fo_input_itemsize(planner);
   if (!fo_is_dense_along(planner, &layout->reduced[0], FO_INPUT)) {
     // Results that are two sectors apart meet in a bank.
-    if (bytes % (2 * FO_SECTOR) == 0 && length > FO_LONG_REGISTER_AXIS) return false;
-    return bytes <= FO_LONGEST_PACKED_TRANSPOSITION_BYTES * (1 + planner->has_options);
+    if (bytes % ((int64_t)2 * FO_SECTOR) == 0 && length > FO_LONG_REGISTER_AXIS) return false;
+    return bytes <= (int64_t)FO_LONGEST_PACKED_TRANSPOSITION_BYTES * (1 + planner->has_options);
   }
   const bool has_operands = planner->mask != FO_NO_OPERAND || planner->bias != FO_NO_OPERAND;
   if (bytes % FO_VECTOR_BYTES != 0)
     return planner->maps || has_operands || bytes <= FO_LONGEST_UNALIGNED_ROW_BYTES;
   // A short row's tile has two packs at least. Packed, two that are written meet in a bank.
-  if (planner->has_options && bytes <= (planner->maps ? 1 : 2) * FO_VECTOR_BYTES) return true;
+  if (planner->has_options && bytes <= (int64_t)(planner->maps ? 1 : 2) * FO_VECTOR_BYTES)
+    return true;
   if (!planner->maps) {
     return fo_input_itemsize(planner) == 2 &&
            (idles_short_rows(bytes / FO_VECTOR_BYTES) ||
@@ -57,10 +57,11 @@ bool fo_suits_panels(const fo_planner* planner) {
       fo_is_dense_along(planner, planner->operands->layout.kept, FO_OUTPUT)) {
     return false;
   }
-  // The ends of a row are written one by one.
-  const bool writes_soon =
+  // The ends of a row are written one by one, which only a very tall job's panels make up for.
+  const bool has_costly_ends =
       planner->maps && (!planner->sums || fo_axis_length(planner) <= FO_LONGEST_HELD_PANEL);
-  return line_bytes(planner) >= (writes_soon ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
+  return line_bytes(planner) >=
+         (has_costly_ends ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
 }
 
 // A box spans two kept dims at most.
@@ -71,8 +72,7 @@ static bool fills_a_box(const fo_planner* planner) {
              FO_SMALLEST_BOX_BYTES;
 }
 
-// Whether a team has a tile of one dtype for a job across memory, and is as fast with it as a
-// panel.
+// Whether teams are as fast as panels or boxes on a job across memory.
 static bool prefers_columns(const fo_planner* planner) {
   const int64_t length = fo_axis_length(planner);
   const bool is_narrow = line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;

@@ -114,6 +114,7 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
   if (packing->transposes) {
     const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];
     packing->runs = fo_lay_out_runs(packing->groups * fo_input_itemsize(planner), stride, false);
+    packing->runs.end = fo_end_of(planner, FO_INPUT);
     used += (fo_ceil_div(length * packing->runs.pitch, FO_VECTOR_BYTES) + 1) * FO_VECTOR_BYTES;
   }
   packing->shifts_offset = (int)used;

@@ -16,6 +16,7 @@ typedef struct {
   int lanes;
   fo_divisor by_lanes;
   int columns;
+  const char* ends[2];  // of the inputs
   // A panel writes the vectors that start in it, so it also needs maps for this many next slices.
   int halo;
   int64_t rows;  // of a block: a multiple of the lanes, and few enough for `by_lanes`

@@ -43,7 +43,7 @@ static void choose_columns(const sizing* s, int threads, int64_t lanes) {
   fo_paneling* paneling = &plan->paneling;
   plan->threads = fo_block_threads(s->planner->request, threads);
   const int spare = s->shifted + (paneling->halo > 0 && s->planner->sums);
-  const int64_t most_lanes = plan->threads / (spare + 1) / s->period * s->period;
+  const int64_t most_lanes = (int64_t)plan->threads / (spare + 1) / s->period * s->period;
   lanes = fo_min(fo_ceil_div(lanes, s->period) * s->period, most_lanes);
   const int64_t whole_line = fo_ceil_div(s->columns + (s->shifted ? s->width - 1 : 0), s->width);
   int64_t packs = whole_line;
@@ -132,7 +132,8 @@ static int64_t cost_of_holding(const sizing* s) {
                           : plan->splits <= FO_PORTABLE_CLUSTER ? FO_COST_OF_A_CLUSTER
                                                                 : FO_COST_OF_A_LARGE_CLUSTER;
   const int64_t idle = plan->threads - paneling->packs.count * plan->lanes;
-  return cluster + 2 * plan->splits + FO_COST_OF_SET_UP / (paneling->slots * s->planner->inputs) +
+  return cluster + (int64_t)FO_COST_OF_A_BLOCK * plan->splits +
+         FO_COST_OF_SET_UP / (paneling->slots * s->planner->inputs) +
          (plan->units_per_line > 1 ? edges * s->width / paneling->columns : 0) +
          FO_COST_OF_IDLING * idle / plan->threads;
 }
@@ -229,6 +230,8 @@ bool fo_plan_panels(const fo_planner* planner, fo_plan* plan) {
   plan->strategy = FO_PANELS;
   plan->access = FO_VECTOR;
   plan->width = width;
+  plan->paneling.ends[0] = fo_end_of(planner, FO_INPUT);
+  if (planner->inputs > 1) plan->paneling.ends[1] = fo_end_of(planner, FO_SECOND_INPUT);
   plan->paneling.transposes = transposes(planner);
   plan->paneling.halo = planner->maps && s.shifted && !plan->paneling.transposes ? width - 1 : 0;
   if (!(planner->sums && planner->maps && hold(&s))) stream(&s);

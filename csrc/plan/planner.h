@@ -19,7 +19,8 @@ typedef struct {
   int state_values;          // that the blocks of a team exchange for each slice
   bool needs_scratch;        // even where a team lies within a warp, or shares no sum
   bool avoids_awkward_clusters;
-  uint32_t staged;  // the set of operands that the staged strategy would copy
+  uint32_t staged;     // the set of operands that the staged strategy would copy
+  bool changes_input;  // where it is staged, so no two elements may share a place there
   int staged_state_bytes, panel_state_bytes, map_bytes;
   int slice_places;  // what it copies for a whole slice is about as large as this many elements
   const fo_limits* limits;
@@ -65,6 +66,8 @@ bool fo_is_plain(const fo_planner* planner);
 bool fo_is_uniform(const fo_planner* planner);
 // Whether it is, with any bias and mask the same for all steps of this many kept dims.
 bool fo_shares_options(const fo_planner* planner, int kept_dims);
+// The address after its last byte.
+const char* fo_end_of(const fo_planner* planner, int operand);
 bool fo_is_dense_along(const fo_planner* planner, const fo_dim* along, int operand);
 // The bits in which the start of a run along `along` can differ between `operand` and `other`,
 // or from zero if `other` is FO_NO_OPERAND.

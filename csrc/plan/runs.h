@@ -17,6 +17,7 @@ static inline fo_divisor fo_divisor_of(int64_t count) {
 }
 
 typedef struct {
+  const char* end;     // of the operand
   int64_t stride;      // bytes between them in global memory
   int pitch;           // and in shared memory
   fo_divisor vectors;  // the most that one of them touches

@@ -142,7 +142,8 @@ enum {
   FO_COST_OF_SET_UP = 150,
   FO_COST_OF_A_CLUSTER = 14,
   FO_COST_OF_A_LARGE_CLUSTER = 20,
-  FO_COST_OF_IDLING = 60,
+  FO_COST_OF_A_BLOCK = 2,  // of that cluster
+  FO_COST_OF_IDLING = 60,  // all of a block's threads
   FO_COST_OF_STREAMING = 105,
   FO_COST_OF_TRANSPOSING_TWICE = 145,
   // The threads that write a column of transposed results: enough for whole sectors, and few enough

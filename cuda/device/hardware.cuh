@@ -114,10 +114,8 @@ FO_DEVICE uint32_t copy_target(int shared_offset) {
   return target;
 }
 
-// It reads only the first `bytes`.
-FO_DEVICE void start_copy(uint32_t target, const char* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
-               "r"(bytes)
+FO_DEVICE void start_copy_to(uint32_t target, const char* global) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target), "l"(global)
                : "memory");
 }
 
@@ -171,10 +169,8 @@ FO_DEVICE void start_copy(char* shared, const char* global) {
 
 FO_DEVICE uint32_t copy_target(int shared_offset) { return shared_offset; }
 
-FO_DEVICE void start_copy(uint32_t target, const char* global, int bytes) {
-  char* const shared = shared_memory() + target;
-  if (bytes == FO_VECTOR_BYTES) return start_copy(shared, global);
-  FO_NO_UNROLL for (int at = 0; at < bytes; ++at) shared[at] = global[at];
+FO_DEVICE void start_copy_to(uint32_t target, const char* global) {
+  start_copy(shared_memory() + target, global);
 }
 
 FO_DEVICE void wait_for_own_copies() {}

@@ -48,6 +48,10 @@ struct Panel {
     }
     const bool works = lane < plan.lanes && column < needed(p);
     count = works ? quotient(rows - lane + plan.lanes - 1, plan.by_lanes) : 0;
+    FO_UNROLL for (int input = 0; input < kInputs; ++input) {
+      const int64_t span = (count - 1) * p.operand[input ? FO_SECOND_INPUT : FO_INPUT].pack_step;
+      nears_end_ |= from_[input] + max(span, int64_t(0)) + FO_VECTOR_BYTES > plan.ends[input];
+    }
     // Rows that are a vector's width apart get other banks, for a gather along the axis.
     slot =
         plan.slots_offset + (threadIdx.x + (plan.transposes ? lane / kWidth : 0)) * FO_VECTOR_BYTES;
@@ -92,19 +96,20 @@ struct Panel {
   // Starts to copy the thread's rows from `first` into its slots, as many as exist up to `most`.
   template <class P>
   FO_DEVICE void fetch(const P& p, int first, int most) const {
-    // Past the line's end an allocation may end too.
-    const int bytes = min(reach - column, kWidth) * int(sizeof(T));
     const int slot_bytes = p.paneling.slot_bytes;
     FO_UNROLL for (int input = 0; input < kInputs; ++input) {
       const int64_t step = p.operand[input ? FO_SECOND_INPUT : FO_INPUT].pack_step;
       const char* from = from_[input] + first * step;
-      uint32_t to = copy_target(slot + input * slot_bytes);
+      const uint32_t memory = copy_target(0);
+      uint32_t to = memory + slot + input * slot_bytes;
       int left = min(count - first, most);
       const auto next = [&] { to += kInputs * slot_bytes, from += step; };
-      FO_NO_UNROLL for (; left >= kDepth; left -= kDepth) {
-        FO_UNROLL for (int k = 0; k < kDepth; ++k, next()) start_copy(to, from, bytes);
+      FO_NO_UNROLL for (; left >= kDepth && !nears_end_; left -= kDepth) {
+        FO_UNROLL for (int k = 0; k < kDepth; ++k, next()) start_copy_to(to, from);
       }
-      FO_NO_UNROLL for (; left > 0; --left, next()) start_copy(to, from, bytes);
+      FO_NO_UNROLL for (; left > 0; --left, next()) {
+        fetch_vector(memory, to - memory, from, p.paneling.ends[input]);
+      }
     }
   }
 
@@ -148,6 +153,7 @@ struct Panel {
   }
 
  private:
+  bool nears_end_ = false;  // one of its vectors reaches past an input's end
   unsigned line_;
   int64_t first_column_;
   const char* from_[kInputs];

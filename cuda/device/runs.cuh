@@ -28,24 +28,32 @@ FO_DEVICE void for_each_in_runs(const Runs& runs, const fo_divisor& each, Move m
   }
 }
 
-// It reads from the start of a run's first vector, but nothing past the run's end, where an
-// allocation may end too.
+// Starts to copy an aligned vector, but nothing from `end` on, where an allocation may end too.
+// `memory` is copy_target(0). A copy of fewer bytes would do, but compute-sanitizer reports it.
+FO_DEVICE void fetch_vector(uint32_t memory, int shared, const char* global, const char* end) {
+  if (global <= end - FO_VECTOR_BYTES) return start_copy_to(memory + shared, global);
+  FO_NO_UNROLL for (; global < end; ++global, ++shared) {
+    store(shared_memory() + shared, load<uint8_t>(global));
+  }
+}
+
+// It reads every vector that a run touches.
 FO_DEVICE void fetch_runs(const fo_runs& layout, const Runs& runs) {
-  const uint32_t first = copy_target(runs.shared);
+  const uint32_t memory = copy_target(0);
   if (runs.count == 1) {
+    const uint32_t first = memory + runs.shared;
     int at = threadIdx.x * FO_VECTOR_BYTES - (runs.shared & kInVector);
     FO_NO_UNROLL for (; at + FO_VECTOR_BYTES <= runs.bytes; at += blockDim.x * FO_VECTOR_BYTES) {
-      start_copy(first + at, runs.global + at, FO_VECTOR_BYTES);
+      start_copy_to(first + at, runs.global + at);
     }
-    if (at < runs.bytes) start_copy(first + at, runs.global + at, runs.bytes - at);
+    if (at < runs.bytes) fetch_vector(memory, runs.shared + at, runs.global + at, layout.end);
     return;
   }
   for_each_in_runs(runs, layout.vectors, [&](unsigned run, int vector) {
-    const uint32_t start = first + run * layout.pitch;
-    const int at = vector * FO_VECTOR_BYTES - int(start & kInVector);
-    if (at >= runs.bytes) return;
-    start_copy(start + at, runs.global + run * layout.stride + at,
-               min(runs.bytes - at, FO_VECTOR_BYTES));
+    const int start = runs.shared + run * layout.pitch;
+    const int at = vector * FO_VECTOR_BYTES - (start & kInVector);
+    if (at < runs.bytes)
+      fetch_vector(memory, start + at, runs.global + run * layout.stride + at, layout.end);
   });
 }
 

@@ -35,7 +35,6 @@ void check_access(const char* address, size_t bytes, size_t alignment);
 char* shared_memory();
 const char* shared_memory_of(int cluster_rank);
 void start_copy(char* shared, const char* global);
-void start_copy(uint32_t target, const char* global, int bytes);
 void wait_for_own_copies();
 uint64_t exchange_in_warp(uint64_t bits, int lane_bits);
 void sync_block();
@@ -46,6 +45,9 @@ bool run_grid(const std::function<void()>& kernel, const LaunchShape& shape, fo_
 inline void wait_for_earlier_kernels() {}
 inline void arrive_at_cluster_unordered() { arrive_at_cluster(); }
 inline uint32_t copy_target(int shared_offset) { return shared_offset; }
+inline void start_copy_to(uint32_t target, const char* global) {
+  start_copy(shared_memory() + target, global);
+}
 inline void prefetch(const char*) {}
 inline char* settled(char* global) { return global; }
 template <class T>

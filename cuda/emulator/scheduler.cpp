@@ -42,19 +42,13 @@ struct Block {
   unsigned running;
 };
 
-struct Copy {
-  char* shared;
-  const char* global;
-  int bytes;
-};
-
 struct Thread {
   ucontext_t context;
   unsigned index, block;
   bool done;
   const Barrier* awaited;
   unsigned awaited_generation, cluster_generation;
-  std::vector<Copy> copies;
+  std::vector<std::pair<char*, const char*>> copies;
 };
 
 const std::function<void()>* kernel;
@@ -144,21 +138,16 @@ char* shared_memory() { return own_block().shared.data()->bytes; }
 
 const char* shared_memory_of(int cluster_rank) { return blocks[cluster_rank].shared.data()->bytes; }
 
-void start_copy(char* shared, const char* global) {
-  start_copy(shared - shared_memory(), global, FO_VECTOR_BYTES);
-}
-
 // Until the wait, what was there is gone and what comes has not arrived.
-void start_copy(uint32_t target, const char* global, int bytes) {
-  char* const shared = shared_memory() + target;
+void start_copy(char* shared, const char* global) {
   check_access(shared, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
   check_access(global, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
   memset(shared, kPoison, FO_VECTOR_BYTES);
-  current->copies.push_back({shared, global, bytes});
+  current->copies.emplace_back(shared, global);
 }
 
 void wait_for_own_copies() {
-  for (const auto& [shared, global, bytes] : current->copies) memcpy(shared, global, bytes);
+  for (const auto& [shared, global] : current->copies) memcpy(shared, global, FO_VECTOR_BYTES);
   current->copies.clear();
 }
 

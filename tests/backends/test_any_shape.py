@@ -221,3 +221,22 @@ def test_staged_tokens(kernel_device, seed):
         return lambda: None
 
     run_draws("staged", seed, run_one)
+
+
+@pytest.mark.parametrize("strategy", ["packed", "panels", "staged"])
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1), (3, 1), (1, 0), (1, 5)])
+def test_tokens_may_share_logits(kernel_device, strategy, strides):
+    """A kernel hides each target where it has copied it, which no other token may see."""
+    logits = random((400,), device=kernel_device, grad=False).as_strided((70, 9), strides)
+    with _plans.forced(strategy=strategy):
+        check_loss(logits, targets((70,), 9, kernel_device), reduction="none")
+
+
+@pytest.mark.parametrize("strategy", ["packed", "panels", "staged", "rows"])
+@pytest.mark.parametrize(("shape", "dim"), [((37, 141), 0), ((37, 144), 0), ((40, 141), 1)])
+def test_in_place(kernel_device, strategy, shape, dim):
+    input = random(shape, torch.bfloat16, kernel_device, grad=False)
+    with _plans.forced(strategy=strategy, threads=32):
+        expected = check("softmax", input, dim, scale=0.7)
+        fusedops.softmax(input, dim, scale=0.7, out=input)
+    torch.testing.assert_close(input, expected, rtol=2**-7, atol=0)

@@ -74,6 +74,7 @@ PLANS = [
 @pytest.mark.parametrize(
     ("length", "dtype"), [(24, BF16), (301, torch.float16), (264, F32), (9, F64)]
 )
+@pytest.mark.sanitize
 def test_every_plan(kernel_device, name, length, dtype):
     shape = (2, 2, 5, length)
     operands = operands_of(kernel_device, dtype, input=shape, bias=(2, 1, length), scale=(2, 1, 1))
@@ -88,6 +89,7 @@ def test_every_plan(kernel_device, name, length, dtype):
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("shape", [(2, 2056), (2100, 3), (35, 2100)])
+@pytest.mark.sanitize
 def test_long_sums_and_slices(device, name, shape):
     for dtype in (BF16, F32):
         check(name, dim=1, **operands_of(device, dtype, input=shape, bias=shape[1:]))
@@ -162,12 +164,14 @@ def check_product(operands, dim=-2, forward=True, **options):
     ],
 )
 @pytest.mark.parametrize("plan", [{}, {"splits": 1, "groups": 1}, {"splits": 3, "groups": 2}])
+@pytest.mark.sanitize
 def test_products(kernel_device, sizes, batch, plan):
     with _plans.forced(**plan):
         check_product(crf(kernel_device, *sizes, batch=batch), forward=not plan and not batch)
 
 
 @pytest.mark.parametrize("dtypes", [(BF16, BF16), (torch.float16, F32), (F32, BF16)], ids=str)
+@pytest.mark.sanitize
 def test_products_of_any_layout(kernel_device, dtypes):
     left, right = (
         random(shape, dtype, kernel_device)

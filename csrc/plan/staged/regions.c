@@ -56,6 +56,8 @@ int64_t fo_lay_out_region(const fo_planner* planner, int operand, int padding, f
                         staging->extent[FO_BOX_LINE], staging->extent[FO_BOX_GROUPS]};
   int dims[FO_BOX_DIMS];
   const int count = moving_dims(planner, operand, extent, dims);
+  const bool is_changed = operand == FO_INPUT && planner->changes_input;
+  if (is_changed && count < (extent[0] > 1) + (extent[1] > 1) + (extent[2] > 1)) return 0;
   int64_t bytes = region->itemsize;
   region->runs_dim = FO_BOX_DIMS;
   region->runs.stride = 0;
@@ -65,7 +67,9 @@ int64_t fo_lay_out_region(const fo_planner* planner, int operand, int padding, f
     const int64_t stride = stride_of(planner, dim, operand);
     if (stride < 0) return 0;
     // A run that is read may hold small gaps.
-    const bool continues = is_written ? stride == bytes : stride < bytes + FO_VECTOR_BYTES;
+    const bool continues =
+        is_written ? stride == bytes
+                   : stride < bytes + FO_VECTOR_BYTES && (stride >= bytes || !is_changed);
     const bool is_last = i + 1 == count;
     if (continues && !(is_last && padding > 0 && i > 0)) {
       region->step[dim] = region->run_step[dim] = (int)stride;
@@ -81,6 +85,7 @@ int64_t fo_lay_out_region(const fo_planner* planner, int operand, int padding, f
   const bool aligned = is_aligned(planner, operand, region, staging);
   const int64_t runs = region->runs_dim == FO_BOX_DIMS ? 1 : extent[region->runs_dim];
   region->runs = fo_lay_out_runs(bytes, region->runs.stride, aligned);
+  region->runs.end = fo_end_of(planner, operand);
   region->runs.pitch += (int)fo_max(padding - 1, 0) * FO_VECTOR_BYTES;
   if (runs > 1) region->step[region->runs_dim] = region->runs.pitch;
   region->slice_step = staging->spacing * region->step[staging->spaced_dim];
