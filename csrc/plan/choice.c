@@ -99,7 +99,10 @@ static bool prefers_columns(const fo_planner* planner) {
   if (line_bytes(planner) < FO_SHORTEST_LINE_BYTES ||
       (is_narrow && length < FO_SHORTEST_ALIGNED_PANEL))
     return !is_aligned && planner->operands->layout.kept[0].size >= FO_SCALAR_WIDTH;
-  if (!has_16_bits) return length < FO_SHORTEST_SUMMED_PANEL || length > FO_LONGEST_HELD_PANEL;
+  if (!has_16_bits) {
+    return length < FO_SHORTEST_SUMMED_PANEL || length > FO_LONGEST_HELD_PANEL ||
+           planner->operands->layout.kept_count > 1;
+  }
   // With an even stride, a panel needs half the lanes.
   return length < FO_SHORTEST_SUMMED_PANEL / (stride % FO_BANK_BYTES == 0 ? 3 : 1);
 }
