@@ -48,6 +48,19 @@ def logsumexp(
     out: _Array,
     /,
 ) -> None: ...
+def weighted_logsumexp(
+    allocator: _Allocator,
+    stream: _Stream,
+    input: _Array,
+    weights: _Array,
+    dims: Sequence[int],
+    stats: _Array | None,
+    signs: _Array | None,
+    out: _Array,
+    /,
+) -> None:
+    """With `signs`, `out` is the log of the sum's magnitude. The stats' sum has its sign."""
+
 def logsumexp_backward(
     allocator: _Allocator,
     stream: _Stream,
@@ -267,6 +280,9 @@ def try_logsumexp(
 try_softmax = try_logsumexp
 try_log_softmax = try_logsumexp
 
+def try_weighted_logsumexp(
+    input: object, weights: object, dim: object, keepdim: object, with_signs: object, /
+) -> Any: ...
 def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...
 
 # For log-probabilities, `given` is (index, entropy, ignore_index, scale, softcap), and the result

@@ -17,6 +17,9 @@ enum {
   FO_SLICE_OPERANDS,
 };
 
+// An operator that weighs is no gradient. Places of their own would widen every kernel's arguments.
+enum { FO_WEIGHTS = FO_SECOND_INPUT, FO_SIGNS = FO_FACTOR };
+
 typedef struct {
   fo_slice_operator op;
   double scale, factor;  // numbers that stand in for the operands of those names

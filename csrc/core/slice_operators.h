@@ -9,6 +9,7 @@
 #define FO_SLICE_OPERATORS(X)                                                 \
   X(logsumexp, .has_stats = true)                                             \
   X(logsumexp_backward, .maps = true, .is_gradient = true, .has_stats = true) \
+  X(weighted_logsumexp, .has_stats = true, .weighs = true)                    \
   X(softmax, .maps = true)                                                    \
   X(softmax_backward, .maps = true, .is_gradient = true, .from_result = true) \
   X(log_softmax, .maps = true, .masks_to_minus_infinity = true)               \
@@ -30,7 +31,12 @@ typedef struct {
   bool has_stats;
   // What it writes for a masked element, in place of 0.
   bool masks_to_minus_infinity;
+  // It reads the input and a weight for each element in place of the scores, and may be given room
+  // for each slice's sign. On a GPU it has only the strategies with teams.
+  bool weighs;
 } fo_slice_operator;
+
+#define FO_HAS_SECOND_INPUT(op) ((op).from_result || (op).weighs)
 
 #define FO_DESCRIBE_SLICE_OPERATOR(...) FO_DESCRIBE(fo_slice_operator, __VA_ARGS__)
 FO_SLICE_OPERATORS(FO_DESCRIBE_SLICE_OPERATOR)

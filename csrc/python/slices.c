@@ -34,16 +34,23 @@ static PyObject* call_operator(const fo_slice_operator* op, PyObject* const* arg
                                Py_ssize_t count) {
   reader r;
   start_reading(&r, args, count,
-                6 + (op->from_result ? 0 : 3) + op->has_stats + (op->is_gradient ? 3 : 0));
+                6 +
+                    (op->from_result ? 0
+                     : op->weighs    ? 1
+                                     : 3) +
+                    op->has_stats + (op->is_gradient ? 3 : 0));
   fo_slice_call call = {.scale.number = 1, .factor.number = 1};
   call.input = take_tensor(&r, op->from_result ? "result" : "input");
-  if (!op->from_result) {
+  if (op->weighs) {
+    call.weights = take_tensor(&r, "weights");
+  } else if (!op->from_result) {
     call.scale = take_multiplier(&r, "scale");
     call.bias = take_optional(&r, "bias");
   }
-  call.mask = take_optional(&r, "mask");
+  if (!op->weighs) call.mask = take_optional(&r, "mask");
   call.reduced = take_dims(&r);
   if (op->has_stats) call.stats = take_optional(&r, "stats");
+  if (op->weighs) call.signs = take_optional(&r, "signs");
   if (op->is_gradient) {
     call.upstream = take_tensor(&r, "upstream");
     call.factor = take_multiplier(&r, "factor");

@@ -18,15 +18,21 @@ class Dispatch {
  public:
   static bool run(const fo_slice_job* job, const fo_plan* plan, const fo_launch* where,
                   fo_error* error) {
-    if (plan->strategy == FO_STAGED) {
-      using Work = StagedSlices<Op>;
-      return launch_staged<Work>(Work::make_params(*job, *plan, *where), *plan, *where, error);
+    if constexpr (!Op::kHasOnlyTeams) {
+      if (plan->strategy == FO_STAGED) {
+        using Work = StagedSlices<Op>;
+        return launch_staged<Work>(Work::make_params(*job, *plan, *where), *plan, *where, error);
+      }
     }
     const Dispatch dispatch = {*job, *plan, *where, error};
     if (plan->access == FO_WIDE) return dispatch.template general<double>();
     if (plan->access == FO_GENERAL) return dispatch.template general<float>();
     return with_packed_dtype(job->operands.dtype[FO_INPUT], [&](auto type) {
-      return dispatch.template uniform<decltype(type)>();
+      if constexpr (Op::kHasOnlyTeams) {
+        return dispatch.template team<Walk::kRows, VectorTile<Op, decltype(type)>>();
+      } else {
+        return dispatch.template uniform<decltype(type)>();
+      }
     });
   }
 

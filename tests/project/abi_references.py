@@ -88,6 +88,7 @@ numbers, arrays = (1.0, 0.0, _C.EACH_LOSS, -100, 0.0, 0.0, False), (target, *[No
 CASES = [  # an entry, its arguments and its result
     ("logsumexp", (*host, *scores, None, row), None),
     ("logsumexp_backward", (*host, *scores, None, row, None, 1.0, like_x), None),
+    ("weighted_logsumexp", (*host, x, x, [1], None, other_row, row), None),
     ("softmax", (*host, *scores, like_x), None),
     ("softmax_backward", (*host, x, None, [1], x, None, 1.0, like_x), None),
     ("log_softmax", (*host, *scores, like_x), None),
@@ -113,6 +114,8 @@ CASES = [  # an entry, its arguments and its result
     ("bind_numpy", as_numpy, None),
     ("try_logsumexp", of_slices, other_row),
     ("try_logsumexp_backward", (*for_slices, None), None),
+    ("try_weighted_logsumexp", (x, x, 1, False, False), (other_row, None)),
+    ("try_weighted_logsumexp", (x, None, 1, False, True), None),
     ("try_softmax", of_slices, like_x),
     ("try_softmax_backward", (*for_softmax, x), (like_x,)),
     ("try_log_softmax", (x, None, None, x, 1, False, None), None),

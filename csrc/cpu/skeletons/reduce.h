@@ -4,8 +4,8 @@
 
 #include "cpu/skeletons/rows.h"
 
-// The operator's: writes the results from each slice's largest element and its state's sum.
-INLINE void finish(slice_lanes at, vec max, vec sum);
+// The operator's: writes the results from each slice's state.
+INLINE void finish(slice_lanes at, slice_sums sums);
 
 INLINE void reduce_columns(const slice_run* run, const slice_item* item, const unit_rows* rows,
                            int count) {
@@ -13,10 +13,10 @@ INLINE void reduce_columns(const slice_run* run, const slice_item* item, const u
     vec values[FO_MOST_ROWS];
     vec upstream[FO_MOST_ROWS];
     const slice_strip x = {values, upstream};
-    lane_sums sums = {.sum = {0}};
+    slice_sums sums;
     take_column(rows, v, count, x);
     JOIN(absorb, STATE)(x, count, true, &sums);
-    finish((slice_lanes){run, item, v}, sums.max, sums.sum);
+    finish((slice_lanes){run, item, v}, sums);
   }
 }
 
@@ -39,10 +39,10 @@ static void reduce_items(int64_t begin, int64_t end, void* context) {
   for (int64_t index = begin; index < end; ++index) {
     const slice_item item = find_item(run, index);
     if (item.first_strip > 0) continue;
-    lane_sums sums[FO_UNIT_VECTORS];
+    slice_sums sums[FO_UNIT_VECTORS];
     find_sums(run, index, &item, sums);
     for (int v = 0; v < item.vectors; ++v) {
-      finish((slice_lanes){run, &item, v}, sums[v].max, sums[v].sum + sums[v].lost);
+      finish((slice_lanes){run, &item, v}, sums[v]);
     }
   }
 }

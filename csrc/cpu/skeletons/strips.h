@@ -8,14 +8,20 @@
 #include "core/slice_job.h"
 
 #define OPERANDS FO_SLICE_OPERANDS
-#include "cpu/vector/sums.h"
+#include "cpu/vector/weighted_sums.h"
+
+// What the state is kept in: see cpu/vector. An operator that reduces may name another kind.
+#ifndef SUMS
+#define SUMS sums
+#endif
+typedef JOIN(lane, SUMS) slice_sums;
 
 // A constant, so every test of a trait is decided at compile time.
 #define TRAITS JOIN(JOIN(fo, OPERATOR), op)
 
 // What stands for an element that is masked out, or past the end of its slice.
 #ifndef ABSENT
-#define ABSENT (TRAITS.from_result ? 0 : -INFINITY)
+#define ABSENT (FO_HAS_SECOND_INPUT(TRAITS) ? 0 : -INFINITY)
 #endif
 
 typedef struct {
@@ -26,7 +32,7 @@ typedef struct {
 // Where a strip is loaded to.
 typedef struct {
   vec* values;    // the scores, or the forward result
-  vec* upstream;  // only with the forward result
+  vec* upstream;  // with the forward result; or the weights of an operator that weighs
 } slice_strip;
 
 INLINE bool has(const slice_walk* w, int operand) { return fo_has(w->walk.operands, operand); }
@@ -58,7 +64,7 @@ static void apply_options(const slice_walk* w, strip s, slice_strip x) {
 
 INLINE void load_slice_strip(const slice_walk* w, const strip* s, slice_strip x) {
   read_strip(&w->walk, s, FO_INPUT, x.values);
-  if (TRAITS.from_result) read_strip(&w->walk, s, FO_UPSTREAM, x.upstream);
+  if (FO_HAS_SECOND_INPUT(TRAITS)) read_strip(&w->walk, s, FO_SECOND_INPUT, x.upstream);
   if (w->scale != 1 || has(w, FO_SCALE) || has(w, FO_BIAS) || has(w, FO_MASK))
     apply_options(w, *s, x);
   if (ABSENT != 0) fill_strip(s, x.values, ABSENT);
@@ -120,6 +126,10 @@ INLINE void absorb_weighted_upstream_sum(slice_strip x, int vectors, bool is_fir
 }
 
 INLINE lane_sums unite_weighted_upstream_sum(lane_sums own) { return unite_upstream_sum(own); }
+
+INLINE void absorb_lead_rest(slice_strip x, int vectors, bool is_first, lane_weighted_sums* state) {
+  absorb_weighted_values(x.values, x.upstream, vectors, is_first, state);
+}
 
 // A max_rest's sum with the largest element's own term, against finite_top(max).
 INLINE vec whole_sum(vec max, vec rest) {

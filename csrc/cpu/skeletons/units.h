@@ -15,8 +15,8 @@ typedef struct {
   int width;       // slices in a unit
   int64_t strips;  // of a slice, over all its segments
   int64_t pieces;
-  lane_sums* partials;  // by unit, piece and vector, if there are several pieces
-  int64_t held;         // vectors of a slice, if units are held between the passes; else 0
+  slice_sums* partials;  // by unit, piece and vector, if there are several pieces
+  int64_t held;          // vectors of a slice, if units are held between the passes; else 0
   atomic_bool has_failed;
 } slice_run;
 
@@ -70,7 +70,7 @@ INLINE slice_strip held_strip(const slice_run* run, vec* held, int column, int64
 }
 
 INLINE void absorb_strip(const slice_run* run, const slice_item* item, int column, int64_t index,
-                         vec* held, lane_sums* state) {
+                         vec* held, slice_sums* state) {
   const strip s = strip_in(&run->slices.walk, item, column, index);
   vec values[STRIP];
   vec upstream[STRIP];
@@ -81,8 +81,8 @@ INLINE void absorb_strip(const slice_run* run, const slice_item* item, int colum
 }
 
 // Also leaves what it loads in `held`, unless that is null.
-static void sum_item(const slice_run* run, const slice_item* item, vec* held, lane_sums* sums) {
-  const lane_sums empty = {SPLAT(-INFINITY), {0}, {0}};
+static void sum_item(const slice_run* run, const slice_item* item, vec* held, slice_sums* sums) {
+  const slice_sums empty = JOIN(empty, SUMS)();
   for (int v = 0; v < item->vectors; ++v) sums[v] = empty;
   if (run->slices.walk.across) {
     for (int64_t index = item->first_strip; index < item->end_strip; ++index) {
@@ -91,17 +91,15 @@ static void sum_item(const slice_run* run, const slice_item* item, vec* held, la
     return;
   }
   for (int slice = 0; slice < item->slices; ++slice) {
-    lane_sums own = empty;
+    slice_sums own = empty;
     for (int64_t index = item->first_strip; index < item->end_strip; ++index) {
       absorb_strip(run, item, slice, index, held, &own);
     }
-    own = JOIN(unite, STATE)(own);
-    sums->max[slice] = own.max[0];
-    sums->sum[slice] = own.sum[0];
+    JOIN(put_in_lane, SUMS)(sums, slice, JOIN(unite, STATE)(own));
   }
 }
 
-static lane_sums* partials_of(const slice_run* run, int64_t index) {
+static slice_sums* partials_of(const slice_run* run, int64_t index) {
   return run->partials + index * fo_ceil_div(run->width, LANES);
 }
 
@@ -113,19 +111,19 @@ static void sum_pieces(int64_t begin, int64_t end, void* context) {
   }
 }
 
-static lane_sums merged_pieces(const slice_run* run, int64_t index, int vector) {
+static slice_sums merged_pieces(const slice_run* run, int64_t index, int vector) {
   const int64_t first = index - index % run->pieces;
-  lane_sums merged = partials_of(run, first)[vector];
+  slice_sums merged = partials_of(run, first)[vector];
   for (int64_t piece = 1; piece < run->pieces; ++piece) {
     // Plain sums have no maximum, and are merged by the same rule.
-    merge_sums(&merged, partials_of(run, first + piece)[vector]);
+    JOIN(merge, SUMS)(&merged, partials_of(run, first + piece)[vector]);
   }
   return merged;
 }
 
 // For each vector of the slices of item `index`, over their whole length.
 INLINE void find_sums(const slice_run* run, int64_t index, const slice_item* item,
-                      lane_sums* sums) {
+                      slice_sums* sums) {
   if (!run->partials) sum_item(run, item, NULL, sums);
   for (int v = 0; run->partials && v < item->vectors; ++v) sums[v] = merged_pieces(run, index, v);
 }
@@ -197,7 +195,7 @@ INLINE bool run_items(const fo_slice_job* job, int64_t most_held, fo_range_body*
                    .stats_gap = job->stats_gap,
                    .pieces = 1};
   walk* w = &run.slices.walk;
-  start_walk(w, &job->operands, 1 + TRAITS.from_result);
+  start_walk(w, &job->operands, 1 + FO_HAS_SECOND_INPUT(TRAITS));
   run.strips = w->strips * layout->segments;
   shape_units(&run, length, fo_reads_stats(job) ? 0 : most_held);
   const int64_t units = count_units(w, run.width);
@@ -209,7 +207,7 @@ INLINE bool run_items(const fo_slice_job* job, int64_t most_held, fo_range_body*
   const int64_t items = units * run.pieces;
   if (run.pieces > 1 && !fo_reads_stats(job)) {
     run.partials =
-        aligned_alloc(sizeof(vec), items * fo_ceil_div(run.width, LANES) * sizeof(lane_sums));
+        aligned_alloc(sizeof(vec), items * fo_ceil_div(run.width, LANES) * sizeof(slice_sums));
     if (!run.partials) return false;
     in_parallel(items, elements / run.pieces, sum_pieces, &run);
   }

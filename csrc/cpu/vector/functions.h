@@ -122,9 +122,9 @@ INLINE void exponentials(const vec* values, int count, vec top, vec* terms) {
   }
 }
 
-// log(1 + rest), where that sum is 0, a normal positive number, +inf or NaN.
-INLINE vec log_of_one_plus(vec rest) {
-  const vec x = 1 + rest;
+// Of an x that is 0, a normal positive number, +inf or NaN. Near 1 it goes by `rest`, which is
+// x - 1 with the digits that x has no room for.
+INLINE vec logarithm(vec x, vec rest) {
   // x = 2^whole * fraction, with the fraction between the square roots of 1/2 and 2.
   const bits offset = (bits)SPLAT(1) - (bits)SPLAT(0.7071067811865476);
   const bits exponent = ((bits)x + offset) >> FRACTION_BITS;
@@ -142,6 +142,8 @@ INLINE vec log_of_one_plus(vec rest) {
   const vec result = CHOOSE(x < INFINITY, fused(whole, SPLAT(LN2_HIGH), small), x);
   return CHOOSE(x == 0, SPLAT(-INFINITY), result);
 }
+
+INLINE vec log_of_one_plus(vec rest) { return logarithm(1 + rest, rest); }
 
 INLINE vec hyperbolic_tangent(vec x) {
   vec power;

@@ -10,6 +10,8 @@ typedef struct {
   vec max, sum, lost;
 } lane_sums;
 
+INLINE lane_sums empty_sums(void) { return (lane_sums){SPLAT(-INFINITY), {0}, {0}}; }
+
 INLINE void add_to_sums(lane_sums* state, vec sum) {
   const vec total = state->sum + sum;
   const vec taken = total - state->sum;
@@ -30,6 +32,12 @@ INLINE void merge_sums(lane_sums* state, lane_sums other) {
   const vec shrink = exponential(finite_top(other.max) - finite_top(top));
   const vec beaten = exponential(smaller(other.max, state->max) - finite_top(top));
   raise_sums(state, top, fused(other.sum + other.lost, shrink, beaten));
+}
+
+// From sums that unite_* has spread over all lanes.
+INLINE void put_in_lane_sums(lane_sums* sums, int lane, lane_sums united) {
+  sums->max[lane] = united.max[0];
+  sums->sum[lane] = united.sum[0];
 }
 
 // Of one slice that lies along the lanes. Each lane gets the total.

@@ -8,34 +8,43 @@ _Static_assert(FO_SLICE_OPERANDS <= FO_MAX_OPERANDS, "raise FO_MAX_OPERANDS");
 
 // Scattered writes cost the most.
 static const fo_family FAMILY = {
-    FO_SLICE_OPERANDS, 6, {FO_OUTPUT, FO_INPUT, FO_BIAS, FO_SCALE, FO_MASK, FO_PER_SLICE}};
+    FO_SLICE_OPERANDS,
+    7,
+    {FO_OUTPUT, FO_INPUT, FO_WEIGHTS, FO_BIAS, FO_SCALE, FO_MASK, FO_PER_SLICE}};
 
-static bool is_per_slice(int operand) { return operand == FO_PER_SLICE || operand == FO_STATS; }
-
-static bool is_written(const fo_slice_operator* op, int operand) {
-  return op->maps ? operand == FO_OUTPUT : is_per_slice(operand);
+static uint32_t per_slice_operands(const fo_slice_operator* op) {
+  return 1U << FO_PER_SLICE | 1U << FO_STATS | (op->weighs ? 1U << FO_SIGNS : 0);
 }
 
-static bool build_frame(const fo_tensor* const* tensors, uint64_t reduced, fo_frame* f,
-                        fo_error* error) {
-  const uint32_t exact = 1U << FO_OUTPUT | 1U << FO_PER_SLICE | 1U << FO_STATS;
+static bool is_per_slice(const fo_slice_operator* op, int operand) {
+  return per_slice_operands(op) >> operand & 1;
+}
+
+static bool is_written(const fo_slice_operator* op, int operand) {
+  return op->maps ? operand == FO_OUTPUT : is_per_slice(op, operand);
+}
+
+static bool build_frame(const fo_slice_operator* op, const fo_tensor* const* tensors,
+                        uint64_t reduced, fo_frame* f, fo_error* error) {
+  const uint32_t exact = 1U << FO_OUTPUT | per_slice_operands(op);
   if (!fo_build_frame(tensors, ((1U << FO_SLICE_OPERANDS) - 1) & ~exact, f, error)) return false;
   for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
     if (!tensors[operand] || !(exact >> operand & 1)) continue;
-    if (!fo_place_exact(f, tensors[operand], operand, is_per_slice(operand) ? reduced : 0,
+    if (!fo_place_exact(f, tensors[operand], operand, is_per_slice(op, operand) ? reduced : 0,
                         operand == FO_STATS, error))
       return false;
   }
   return true;
 }
 
-static bool check_destination(const fo_tensor* const* tensors, int written, fo_error* error) {
+static bool check_destination(const fo_slice_operator* op, const fo_tensor* const* tensors,
+                              int written, fo_error* error) {
   const fo_tensor* destination = tensors[written];
   if (!fo_check_writable(destination, error)) return false;
   for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
     if (operand == written || !tensors[operand]) continue;
     // A thread writes only elements that it alone reads, so the output may replace an input.
-    const bool in_place = written == FO_OUTPUT && !is_per_slice(operand);
+    const bool in_place = written == FO_OUTPUT && !is_per_slice(op, operand);
     if (!fo_check_apart(destination, tensors[operand], in_place, error)) return false;
   }
   return true;
@@ -48,6 +57,10 @@ static bool build_job(const fo_slice_operator* op, const fo_slice_call* call, fo
       [FO_BIAS] = call->bias,   [FO_MASK] = call->mask,   [FO_FACTOR] = call->factor.tensor};
   tensors[op->from_result ? FO_UPSTREAM : FO_PER_SLICE] = call->upstream;
   tensors[op->maps ? FO_OUTPUT : FO_PER_SLICE] = call->result;
+  if (op->weighs) {
+    tensors[FO_WEIGHTS] = call->weights;
+    tensors[FO_SIGNS] = call->signs;
+  }
   fo_operands* operands = &job->operands;
   operands->wide = false;
   for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
@@ -56,10 +69,10 @@ static bool build_job(const fo_slice_operator* op, const fo_slice_call* call, fo
       return false;
   }
   fo_frame f;
-  if (!build_frame(tensors, call->reduced, &f, error)) return false;
+  if (!build_frame(op, tensors, call->reduced, &f, error)) return false;
   for (int operand = 0; operand < FO_SLICE_OPERANDS; ++operand) {
     if (!tensors[operand] || !is_written(op, operand)) continue;
-    if (!check_destination(tensors, operand, error)) return false;
+    if (!check_destination(op, tensors, operand, error)) return false;
   }
   if (call->stats && !fo_check_stats_dtype(call->stats, operands->wide, error)) return false;
 

@@ -24,6 +24,9 @@ typedef struct {
   const fo_tensor* upstream;
   fo_multiplier factor;
   const fo_tensor* result;
+
+  const fo_tensor* weights;  // broadcast with the input
+  const fo_tensor* signs;    // one for each slice
 } fo_slice_call;
 
 bool fo_run_slice_operator(const fo_slice_operator* op, const fo_slice_call* call, fo_host* host,

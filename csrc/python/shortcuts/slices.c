@@ -6,6 +6,7 @@
 
 // The operands that may get a gradient come first, here and among what is saved.
 enum { INPUT, SCALE, BIAS, FLOAT_OPERANDS, MASK = FLOAT_OPERANDS, DIM, KEEPDIM, DTYPE, ARGUMENTS };
+enum { WEIGHTS = INPUT + 1, WEIGHED_DIM, WEIGHED_KEEPDIM, WITH_SIGNS, WEIGHING_ARGUMENTS };
 enum { STATS_OR_RESULT = MASK + 1, SAVED };
 // For each of the first three, its gradient's dtype or None. Their shapes are None unless one of
 // those gradients is a sum.
@@ -279,6 +280,34 @@ static PyObject* try_forward(const fo_slice_operator* op, PyObject* const* args,
   return fo_close_shortcut(&s, is_open ? forward(&s, op, args) : NULL);
 }
 
+// For operands of one dtype, and no gradient. Gives (result, signs).
+static PyObject* weigh(fo_shortcut* s, const fo_slice_operator* op, PyObject* const* args) {
+  fo_slice_call call = {.input = s->views, .scale.number = 1, .factor.number = 1};
+  call.weights = fo_floats(s, args[WEIGHTS]);
+  if (!call.weights || !fo_take_if(s, call.weights->dtype == call.input->dtype)) return NULL;
+  fo_take_if(s, !fo_is_tracked(s, call.input) && !fo_is_tracked(s, call.weights));
+  shape whole;
+  broadcast((const fo_tensor* const[]){call.input, call.weights}, 2, &whole);
+  call.reduced = read_dims(s, op, args[WEIGHED_DIM], whole.ndim);
+  const fo_dtype dtype = fo_after_autocast(s, call.input->dtype);
+  const bool keeps_dims = fo_flag(s, args[WEIGHED_KEEPDIM]);
+  call.result = new_result(s, dtype, &whole, call.reduced, keeps_dims);
+  if (fo_flag(s, args[WITH_SIGNS]))
+    call.signs = new_result(s, dtype, &whole, call.reduced, keeps_dims);
+  return FO_RUN(s, fo_run_slice_operator, op, &call) ? FO_OBJECTS(s, call.result, call.signs)
+                                                     : NULL;
+}
+
+// (input, weights, dim, keepdim, with_signs)
+static PyObject* try_weighing(const fo_slice_operator* op, PyObject* const* args,
+                              Py_ssize_t count) {
+  if (!fo_expect_arguments(count, WEIGHING_ARGUMENTS)) return NULL;
+  fo_shortcut s;
+  const bool is_open = fo_open_shortcut(&s, args[INPUT], FO_USUAL_ARRAYS) &&
+                       fo_take_if(&s, args[WEIGHTS] != Py_None);
+  return fo_close_shortcut(&s, is_open ? weigh(&s, op, args) : NULL);
+}
+
 // (options, saved, upstream)
 static PyObject* try_backward(const fo_slice_operator* op, PyObject* const* args,
                               Py_ssize_t count) {
@@ -297,6 +326,7 @@ static PyObject* try_backward(const fo_slice_operator* op, PyObject* const* args
   FO_FASTCALL(fo_py_try_##name) {                                           \
     (void)module;                                                           \
     const fo_slice_operator* op = &fo_##name##_op;                          \
+    if (op->weighs) return try_weighing(op, args, count);                   \
     return (op->is_gradient ? try_backward : try_forward)(op, args, count); \
   }
 FO_SLICE_OPERATORS(BIND)

@@ -20,9 +20,9 @@ FO_DEVICE void for_each_stat(const SliceParams<Real>& p, const Cursor& unit, Vis
   }
 }
 
-template <class Real, int kSlices>
+template <class Real, class State, int kSlices>
 FO_DEVICE void write_stats(const SliceParams<Real>& p, const Cursor& unit,
-                           const MaxRest<Real> (&states)[kSlices]) {
+                           const State (&states)[kSlices]) {
   for_each_stat<kSlices>(p, unit, [&](int s, char* to, auto type) {
     using T = decltype(type);
     const MaxSum<Real> state = states[s].whole();

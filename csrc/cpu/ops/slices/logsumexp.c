@@ -3,7 +3,9 @@
 #define STATE max_rest
 #include "cpu/skeletons/reduce.h"
 
-INLINE void finish(slice_lanes at, vec max, vec sum) {
+INLINE void finish(slice_lanes at, lane_sums sums) {
+  const vec max = sums.max;
+  const vec sum = sums.sum + sums.lost;
   write_per_slice(at, FO_PER_SLICE, 0, max + log_of_one_plus(sum));
   if (!has_stats(at.run)) return;
   write_per_slice(at, FO_STATS, 0, finite_top(max));
