@@ -25,10 +25,16 @@ __all__ = [
     "softmax",
     "token_logprobs",
 ]
+# Most of these import PyTorch, so they wait until they are asked for.
+_SUBMODULES = ("distributed", "nn", "special", "transformers", "trl")
+
+
+def __dir__() -> list[str]:
+    dunders = [name for name in globals() if name.startswith("__")]
+    return [*__all__, *_SUBMODULES, *dunders]
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These import PyTorch, so they wait until they are asked for.
-    if name in ("distributed", "nn", "transformers", "trl"):
+    if name in _SUBMODULES:
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

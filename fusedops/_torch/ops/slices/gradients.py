@@ -102,7 +102,7 @@ def needed_targets(ctx: Any, needs: Needs) -> Targets:
     return [each if needs[name] else None for name, each in zip(NAMES, ctx.operands, strict=True)]
 
 
-def _broadcast_dims(own: Shape, shape: Shape) -> list[int]:
+def broadcast_dims(own: Shape, shape: Shape) -> list[int]:
     if own == shape:
         return []
     padded = (1,) * (len(shape) - len(own)) + tuple(own)
@@ -119,7 +119,7 @@ def operand_gradients(
     """`gradient_times` gives the scores' gradient times a factor, in the broadcast `shape`."""
     input, scale, number, _, _ = scores
     shapes = [shape if each is None or each[0] is None else each[0] for each in targets]
-    dims = [_broadcast_dims(own, shape) for own in shapes]
+    dims = [broadcast_dims(own, shape) for own in shapes]
     dtypes: list[Any] = [each and each[1] for each in targets]
     found: list[Any] = [None, None, None]
     if any(dims):
