@@ -1,6 +1,6 @@
 """Fused log-sum-exp operators for PyTorch, NumPy, CuPy and other DLPack arrays."""
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 from . import _old_names  # noqa: F401
@@ -25,13 +25,16 @@ __all__ = [
     "softmax",
     "token_logprobs",
 ]
-# Most of these import PyTorch, so they wait until they are asked for.
-_SUBMODULES = ("distributed", "nn", "special", "transformers", "trl")
+# These wait until they are asked for.
+_NEED_PYTORCH = ("distributed", "library", "nn", "transformers", "trl")
+_SUBMODULES = ("special", *_NEED_PYTORCH)
 
 
 def __dir__() -> list[str]:
-    dunders = [name for name in globals() if name.startswith("__")]
-    return [*__all__, *_SUBMODULES, *dunders]
+    names = [*__all__, *_SUBMODULES, *[name for name in globals() if name.startswith("__")]]
+    # help() gets each name that is listed, so none may fail to import.
+    has_pytorch = importlib.util.find_spec("torch")
+    return [name for name in names if has_pytorch or name not in _NEED_PYTORCH]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """`python -m fusedops`: shows the build, then checks and times a logsumexp across ranks."""
 
+import argparse
 import importlib.util
 import statistics
 import sys
@@ -60,6 +61,13 @@ def _with_numpy() -> int:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m fusedops",
+        description="Shows what was built, then checks and times a small logsumexp.",
+        epilog="It needs PyTorch or NumPy. The exit status is 1 if the result is wrong.",
+    )
+    parser.add_argument("--version", action="version", version=f"fusedops {__version__}")
+    parser.parse_args()
     cuda = _C.CUDA_ARCHITECTURES
     built = f"CPU and CUDA (architectures {cuda})" if cuda else "CPU only, built without nvcc"
     print(f"build:    fusedops {__version__}, {built}")

@@ -3,6 +3,8 @@
 Results are the same on every rank, and backward takes the same upstream gradient on every rank. A
 sharded argument then gets its slice of the unsharded gradient, and a replicated one (hidden states,
 a scale) its whole gradient: nothing is left to sum or to average over the group.
+
+The examples show the results in a default group of one rank.
 """
 
 import math
@@ -68,7 +70,12 @@ def _sharded(
 
 
 def logsumexp(input: Tensor, group: Any = None) -> Tensor:
-    """The log-sum-exp over the ranks, element by element."""
+    """The log-sum-exp over the ranks, element by element.
+
+    >>> import torch, fusedops
+    >>> fusedops.distributed.logsumexp(torch.tensor([1.0, 2.0]))
+    tensor([1., 2.])
+    """
     _check_local("input", input)
     return across_ranks.logsumexp(input, _name_of(group))
 
@@ -76,7 +83,12 @@ def logsumexp(input: Tensor, group: Any = None) -> Tensor:
 def merge_attention(
     output: Tensor, lse: Tensor, group: Any = None, *, base: float = math.e
 ) -> tuple[Tensor, Tensor]:
-    """`fusedops.merge_attention` of one part on each rank. No rank holds another's output."""
+    """`fusedops.merge_attention` of one part on each rank. No rank holds another's output.
+
+    >>> import torch, fusedops
+    >>> fusedops.distributed.merge_attention(torch.ones(1, 2), torch.zeros(1))
+    (tensor([[1., 1.]]), tensor([0.]))
+    """
     _check_local("output", output)
     tensors.check_tensor("lse", lse, "output", output)
     if output.ndim == 0:
@@ -116,6 +128,11 @@ def cross_entropy(
     Without it, the shards are equal and in rank order. `target` and `weight` are the same on every
     rank, and cover the whole vocabulary. With `num_classes`, the shards must add up to it.
     `mask` is for this rank's logits.
+
+    >>> import torch, fusedops
+    >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([1])
+    >>> fusedops.distributed.cross_entropy(logits, target)
+    tensor(0.2877)
     """
     _check_local("input", input)
     if size_average is not None or reduce is not None:
@@ -145,7 +162,13 @@ def token_logprobs(
     vocab_start: int | None = None,
     num_classes: int | None = None,
 ) -> Any:
-    """`fusedops.token_logprobs`, with the classes sharded as in `cross_entropy`."""
+    """`fusedops.token_logprobs`, with the classes sharded as in `cross_entropy`.
+
+    >>> import torch, fusedops
+    >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([1])
+    >>> fusedops.distributed.token_logprobs(logits, target, entropy=True)
+    TokenStats(logprobs=tensor([-0.2877]), lse=tensor([1.3863]), entropy=tensor([0.5623]))
+    """
     _check_local("logits", logits)
     local = _tokens.for_logprobs(index, scale, softcap, entropy, ignore_index, details)
     results = from_logits(
@@ -182,6 +205,11 @@ def linear_cross_entropy(
     """`fusedops.linear_cross_entropy`, where this rank has the head's rows from `vocab_start` on.
 
     `input` is the same on every rank.
+
+    >>> import torch, fusedops
+    >>> hidden, head, target = torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([1])
+    >>> fusedops.distributed.linear_cross_entropy(hidden, head, target)
+    tensor(1.3863)
     """
     _check_local("input", input)
     _check_local("linear_weight", linear_weight)
@@ -213,7 +241,13 @@ def linear_token_logprobs(
     vocab_start: int | None = None,
     num_classes: int | None = None,
 ) -> Any:
-    """`fusedops.linear_token_logprobs`, with the head sharded as in `linear_cross_entropy`."""
+    """`fusedops.linear_token_logprobs`, with the head sharded as in `linear_cross_entropy`.
+
+    >>> import torch, fusedops
+    >>> hidden, head, target = torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([1])
+    >>> fusedops.distributed.linear_token_logprobs(hidden, head, target).logprobs
+    tensor([-1.3863])
+    """
     _check_local("input", input)
     _check_local("linear_weight", linear_weight)
     local = _tokens.for_logprobs(index, scale, softcap, entropy, ignore_index, details)

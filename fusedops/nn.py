@@ -1,5 +1,6 @@
 """Modules. Where PyTorch has the same one, the constructor and the state_dict match."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Sequence
@@ -16,6 +17,13 @@ __all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LogSoftmax", "LogSumEx
 
 
 class LogSumExp(torch.nn.Module):
+    """`fusedops.logsumexp` over `dim`.
+
+    >>> import torch, fusedops
+    >>> fusedops.nn.LogSumExp(1)(torch.zeros(1, 2))
+    tensor([0.6931])
+    """
+
     def __init__(self, dim: int | tuple[int, ...], keepdim: bool = False) -> None:
         super().__init__()
         self.dim, self.keepdim = dim, keepdim
@@ -56,6 +64,13 @@ def _softmax_dim(dim: int | None, input: Tensor) -> int:
 
 
 class Softmax(torch.nn.Softmax):
+    """`fusedops.softmax` along `dim`.
+
+    >>> import torch, fusedops
+    >>> fusedops.nn.Softmax(0)(torch.zeros(3), mask=torch.tensor([True, True, False]))
+    tensor([0.5000, 0.5000, 0.0000])
+    """
+
     def forward(
         self,
         input: Tensor,
@@ -72,6 +87,13 @@ class Softmax(torch.nn.Softmax):
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
+    """`fusedops.log_softmax` along `dim`.
+
+    >>> import torch, fusedops
+    >>> fusedops.nn.LogSoftmax(0)(torch.zeros(2))
+    tensor([-0.6931, -0.6931])
+    """
+
     def forward(
         self,
         input: Tensor,
@@ -92,6 +114,18 @@ def _options_of(module: torch.nn.Module, *more: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in (*names, "check_targets", *more)}
 
 
+def _shown_options(module: torch.nn.Module, kind: type) -> str:
+    """The arguments of `kind` that the module keeps: its reduction, and all that are no default."""
+    shown = []
+    for name, parameter in inspect.signature(kind).parameters.items():
+        value = getattr(module, name, parameter.default)
+        if isinstance(value, Tensor):  # its values would take many lines, and a wait for its device
+            shown.append(f"{name}={type(value).__name__}{list(value.shape)}")
+        elif name == "reduction" or value != parameter.default:
+            shown.append(f"{name}={value!r}")
+    return ", ".join(shown)
+
+
 def _check(module: torch.nn.Module, *more: str) -> None:
     """Reports a bad option where it was given, and not at the first call."""
     options = _options_of(module, *more)
@@ -100,7 +134,15 @@ def _check(module: torch.nn.Module, *more: str) -> None:
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """The keyword-only arguments are those of `fusedops.cross_entropy`."""
+    """The keyword-only arguments are those of `fusedops.cross_entropy`.
+
+    >>> import torch, fusedops
+    >>> loss = fusedops.nn.CrossEntropyLoss(softcap=30.0)
+    >>> loss
+    CrossEntropyLoss(reduction='mean', softcap=30.0)
+    >>> loss(torch.zeros(1, 4), torch.tensor([1]))
+    tensor(1.3863)
+    """
 
     def __init__(
         self,
@@ -133,9 +175,18 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
             input, target, token_weight=token_weight, mask=mask, **_options_of(self)
         )
 
+    def extra_repr(self) -> str:
+        return _shown_options(self, CrossEntropyLoss)
+
 
 class LinearCrossEntropyLoss(torch.nn.Module):
-    """A head, `linear`, and its loss. `dtype` is the head's; the rest are as in the function."""
+    """A head, `linear`, and its loss. `dtype` is the head's; the rest are as in the function.
+
+    >>> import torch, fusedops
+    >>> loss = fusedops.nn.LinearCrossEntropyLoss(8, 4)
+    >>> loss(torch.zeros(1, 8), torch.tensor([1])).detach()
+    tensor(1.3863)
+    """
 
     details: Sequence[str] = ()  # for modules that were pickled without it
 
@@ -189,4 +240,4 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"num_classes={self.num_classes}, reduction={self.reduction!r}"
+        return _shown_options(self, LinearCrossEntropyLoss)

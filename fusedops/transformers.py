@@ -53,6 +53,15 @@ def patch(
 
     If the loss would differ, ValueError names the cause. That comes from a run on a few tokens,
     which leaves no trace, or else from the first call.
+
+    >>> import torch, transformers, fusedops
+    >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
+    >>> model = fusedops.transformers.patch(transformers.GPT2LMHeadModel(config))
+    >>> ids = torch.tensor([[1, 2, 3]])
+    >>> output = model.train()(ids, labels=ids)
+    >>> output.loss.backward()
+    >>> output.logits is None
+    True
     """
     inner = _language_model(model)
     check_flag("evaluation", evaluation)
@@ -74,13 +83,26 @@ def status(model: torch.nn.Module) -> Status:
     """`patched`, `fused_calls`, `unfused_calls`, and the `reason` for the last of those.
 
     It counts the calls since `patch` that were in training mode, or had labels.
+
+    >>> import torch, transformers, fusedops
+    >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
+    >>> model = fusedops.transformers.patch(transformers.GPT2LMHeadModel(config))
+    >>> fusedops.transformers.status(model)
+    Status(patched=True, fused_calls=0, unfused_calls=0, reason=None)
     """
     installed = _CausalPatch.of(_language_model(model))
     return Status() if installed is None else status_of(installed.tally)
 
 
 def unpatch(model: Model) -> Model:
-    """Undoes `patch`, if it was done. Returns `model`."""
+    """Undoes `patch`, if it was done. Returns `model`.
+
+    >>> import torch, transformers, fusedops
+    >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
+    >>> model = fusedops.transformers.patch(transformers.GPT2LMHeadModel(config))
+    >>> fusedops.transformers.status(fusedops.transformers.unpatch(model)).patched
+    False
+    """
     installed = _CausalPatch.of(_language_model(model))
     if installed is not None:
         installed.remove()

@@ -15,6 +15,12 @@ def enable(*, max_workspace_bytes: int | None = None) -> None:
 
     The two heads are first compared on a tiny input. If the installed TRL differs, RuntimeError
     names the cause and TRL is left as it came. A call that can't be fused warns once.
+
+    >>> import fusedops
+    >>> fusedops.trl.enable()  # before trainer.train()
+    >>> fusedops.trl.status().patched
+    True
+    >>> fusedops.trl.disable()
     """
     global _hooks
     limit = workspace_limit(max_workspace_bytes)
@@ -23,7 +29,13 @@ def enable(*, max_workspace_bytes: int | None = None) -> None:
 
 
 def disable() -> None:
-    """Undoes `enable`, if it was done."""
+    """Undoes `enable`, if it was done.
+
+    >>> import fusedops
+    >>> fusedops.trl.disable()
+    >>> fusedops.trl.status().patched
+    False
+    """
     global _hooks
     if _hooks is not None:
         _hooks.remove()
@@ -31,5 +43,10 @@ def disable() -> None:
 
 
 def status() -> Status:
-    """Whether the head is on fusedops, and how the calls since the last `enable` have gone."""
+    """Whether the head is on fusedops, and how the calls since the last `enable` have gone.
+
+    >>> import fusedops
+    >>> fusedops.trl.status()
+    Status(patched=False, fused_calls=0, unfused_calls=0, reason=None)
+    """
     return Status() if _hooks is None else _hooks.status()

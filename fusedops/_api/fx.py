@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from .public import REQUIRED
+
 
 def record(tracer: Any, function: Callable[..., Any], variables: dict[str, Any]) -> Any:
     """`variables` is the function's locals()."""
@@ -11,6 +13,6 @@ def record(tracer: Any, function: Callable[..., Any], variables: dict[str, Any])
     given = {
         each.name: variables[each.name]
         for each in others
-        if variables[each.name] is not each.default
+        if variables[each.name] is not each.default and variables[each.name] is not REQUIRED
     }
     return tracer.create_proxy("call_function", function, (variables[first.name],), given)

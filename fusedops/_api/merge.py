@@ -36,6 +36,11 @@ def merge_attention(
     A part is an output (..., D) with its log-sum-exp (...), to the given `base`. Parts come stacked
     along `dim`, or as two lists. An LSE of -inf or +inf marks an empty part, whose output is never
     used. Returns (output, lse). `out` may be one of the parts, to accumulate in place.
+
+    >>> import torch, fusedops
+    >>> outputs = torch.tensor([[1.0, 0.0], [0.0, 1.0]])  # two parts
+    >>> fusedops.merge_attention(outputs, torch.tensor([1.0, 3.0]).log())
+    (tensor([0.2500, 0.7500]), tensor(1.3863))
     """
     result: Any = None
     if out is None and is_eager():

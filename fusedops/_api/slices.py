@@ -8,33 +8,23 @@ from fusedops._spec.slices import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 
 from . import fx
 from .front_ends import front_end_of
-from .public import public
+from .public import REQUIRED, public
 
 Array = TypeVar("Array")
 
 
-class _Required:
-    """The default of an argument that has a second spelling."""
-
-    def __repr__(self) -> str:
-        return "<required>"
-
-
-_REQUIRED: Any = _Required()
-
-
 def _chosen_dim(dim: Any, axis: Any) -> Any:
-    if dim is _REQUIRED and axis is _REQUIRED:
+    if dim is REQUIRED and axis is None:
         raise TypeError("dim is missing: expected the dim to reduce over")
-    if dim is not _REQUIRED and axis is not _REQUIRED:
+    if dim is not REQUIRED and axis is not None:
         raise TypeError("dim and axis are both given: expected one of them")
-    return axis if dim is _REQUIRED else dim
+    return axis if dim is REQUIRED else dim
 
 
 @public
 def logsumexp(
     input: Array,
-    dim: int | tuple[int, ...] | list[int] = _REQUIRED,
+    dim: int | tuple[int, ...] | list[int] = REQUIRED,
     keepdim: bool = False,
     *,
     scale: Any = None,
@@ -42,7 +32,7 @@ def logsumexp(
     mask: Any = None,
     dtype: Any = None,
     out: Any = None,
-    axis: int | tuple[int, ...] | list[int] = _REQUIRED,
+    axis: int | tuple[int, ...] | list[int] | None = None,
     keepdims: bool | None = None,
 ) -> Array:
     """log(sum(exp(input * scale + bias))) over `dim`, on the entries where `mask` is true.
@@ -50,9 +40,16 @@ def logsumexp(
     `scale` is a number or an array. The arrays broadcast against each other, and `dim` counts in
     the broadcast shape. `dtype` is the result's. `axis` and `keepdims` are other spellings of
     `dim` and `keepdim`. A slice with no entries gives -inf and a zero gradient.
+
+    >>> import torch, fusedops
+    >>> x = torch.tensor([[0.0, 0.0], [1000.0, 1000.0]])
+    >>> fusedops.logsumexp(x, 1)
+    tensor([6.9315e-01, 1.0007e+03])
+    >>> fusedops.logsumexp(x, 1, mask=torch.tensor([True, False]))
+    tensor([   0., 1000.])
     """
     dims, kept = dim, keepdim
-    if dim is _REQUIRED or axis is not _REQUIRED:
+    if dim is REQUIRED or axis is not None:
         dims = _chosen_dim(dim, axis)
     if keepdims is not None:
         if keepdim is not False and not fx_tracer(keepdim, keepdims):
@@ -73,22 +70,27 @@ def logsumexp(
 @public
 def softmax(
     input: Array,
-    dim: int = _REQUIRED,
+    dim: int = REQUIRED,
     dtype: Any = None,
     *,
     scale: Any = None,
     bias: Any = None,
     mask: Any = None,
     out: Any = None,
-    axis: int = _REQUIRED,
+    axis: int | None = None,
 ) -> Array:
     """The softmax of input * scale + bias along `dim`, on the entries where `mask` is true.
 
     The options are those of `logsumexp`. A masked-out entry gives 0. `out` may be `input`.
+
+    >>> import torch, fusedops
+    >>> x = torch.tensor([1.0, 2.0, 3.0])
+    >>> fusedops.softmax(x, 0, scale=0.5, mask=x < 3)
+    tensor([0.3775, 0.6225, 0.0000])
     """
     result: Array | None = None
     if out is None and is_eager():
-        along = dim if axis is _REQUIRED else _chosen_dim(dim, axis)
+        along = dim if axis is None else _chosen_dim(dim, axis)
         result = _C.try_softmax(input, scale, bias, mask, along, False, dtype)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):
@@ -102,19 +104,24 @@ def softmax(
 @public
 def log_softmax(
     input: Array,
-    dim: int = _REQUIRED,
+    dim: int = REQUIRED,
     dtype: Any = None,
     *,
     scale: Any = None,
     bias: Any = None,
     mask: Any = None,
     out: Any = None,
-    axis: int = _REQUIRED,
+    axis: int | None = None,
 ) -> Array:
-    """The log of `softmax`, exact for large inputs too. A masked-out entry gives -inf."""
+    """The log of `softmax`, exact for large inputs too. A masked-out entry gives -inf.
+
+    >>> import torch, fusedops
+    >>> fusedops.log_softmax(torch.tensor([1000.0, 1000.0]), 0)
+    tensor([-0.6931, -0.6931])
+    """
     result: Array | None = None
     if out is None and is_eager():
-        along = dim if axis is _REQUIRED else _chosen_dim(dim, axis)
+        along = dim if axis is None else _chosen_dim(dim, axis)
         result = _C.try_log_softmax(input, scale, bias, mask, along, False, dtype)
     if result is None:
         if tracer := fx_tracer(input, dim, axis, scale, bias, mask, dtype, out):

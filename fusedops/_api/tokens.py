@@ -46,6 +46,11 @@ def cross_entropy(
     `z_loss * lse**2` is added to each counted token's loss, and `token_weight` multiplies it. Only
     the classes where `mask` is true take part. `dtype` is the result's. On CUDA a
     target out of range gives a NaN loss, or with `check_targets` a wait and an IndexError.
+
+    >>> import torch, fusedops
+    >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([1])
+    >>> fusedops.cross_entropy(logits, target)
+    tensor(0.2877)
     """
     if size_average is not None or reduce is not None:
         reduction = spec.legacy_reduction(size_average, reduce)
@@ -96,6 +101,11 @@ def token_logprobs(
     `logits` is (..., classes), and `index` is (...) or (..., K). `scale` is a number, or an array
     that broadcasts to (...). All three results are differentiable. They come as a `TokenStats`,
     and with `details` as a pair of that and a dict of those.
+
+    >>> import torch, fusedops
+    >>> logits, target = torch.tensor([[1.0, 3.0]]).log(), torch.tensor([1])
+    >>> fusedops.token_logprobs(logits, target, entropy=True)
+    TokenStats(logprobs=tensor([-0.2877]), lse=tensor([1.3863]), entropy=tensor([0.5623]))
     """
     if out is None and details is _NO_DETAILS and is_eager():
         made = _C.try_token_logprobs(logits, index, entropy, ignore_index, scale, softcap)
@@ -137,6 +147,11 @@ def linear_cross_entropy(
     1 GiB by default. `skip_ignored` drops ignored tokens before the matrix products, for one wait
     for the device. With `details` it returns the loss and a dict of those. With a `dtype` of 32
     bits or more, or any of PyTorch's `options`, the logits are not rounded to 16 bits.
+
+    >>> import torch, fusedops
+    >>> hidden, head, target = torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([1])
+    >>> fusedops.linear_cross_entropy(hidden, head, target)
+    tensor(1.3863)
     """
     waits = check_targets is not False or skip_ignored is not False
     if out is None and details is _NO_DETAILS and not waits and is_eager():
@@ -191,7 +206,13 @@ def linear_token_logprobs(
     max_workspace_bytes: int | None = None,
     out: Any = None,
 ) -> Any:
-    """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time."""
+    """`token_logprobs` of input @ linear_weight.T + linear_bias, a chunk of tokens at a time.
+
+    >>> import torch, fusedops
+    >>> hidden, head, target = torch.ones(1, 8), torch.zeros(4, 8), torch.tensor([1])
+    >>> fusedops.linear_token_logprobs(hidden, head, target).logprobs
+    tensor([-1.3863])
+    """
     if out is None and details is _NO_DETAILS and is_eager():
         # fmt: off
         made = _C.try_linear_token_logprobs(

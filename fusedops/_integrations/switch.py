@@ -20,6 +20,12 @@ def enable() -> None:
     """Runs PyTorch's logsumexp, softmax, log_softmax and cross_entropy on fusedops' kernels.
 
     It holds for the whole process, until as many calls to `disable` have been made.
+
+    >>> import torch, fusedops
+    >>> fusedops.enable()
+    >>> torch.tensor([0.0, -40.0]).logsumexp(0)
+    tensor(4.2484e-18)
+    >>> fusedops.disable()
     """
     global _open_calls
     from . import aten
@@ -31,7 +37,14 @@ def enable() -> None:
 
 @public
 def disable() -> None:
-    """Undoes one `enable`. With none left to undo, it does nothing."""
+    """Undoes one `enable`. With none left to undo, it does nothing.
+
+    >>> import torch, fusedops
+    >>> fusedops.enable()
+    >>> fusedops.disable()
+    >>> torch.tensor([0.0, -40.0]).logsumexp(0)  # PyTorch's own again
+    tensor(0.)
+    """
     global _open_calls
     with _lock:
         if _open_calls == 1:
@@ -44,7 +57,13 @@ def disable() -> None:
 @public
 @contextmanager
 def enabled() -> Iterator[None]:
-    """`enable` for the length of a block, or of a decorated function."""
+    """`enable` for the length of a block, or of a decorated function.
+
+    >>> import torch, fusedops
+    >>> with fusedops.enabled():
+    ...     torch.tensor([0.0, -40.0]).logsumexp(0)
+    tensor(4.2484e-18)
+    """
     enable()
     try:
         yield

@@ -37,7 +37,13 @@ FORMS = {
 
 
 class TokenStats(NamedTuple):
-    """What `token_logprobs` and `linear_token_logprobs` return, in fp32 (fp64 for fp64)."""
+    """What `token_logprobs` and `linear_token_logprobs` return, in fp32 (fp64 for fp64).
+
+    >>> import torch, fusedops
+    >>> logprobs, lse, entropy = fusedops.token_logprobs(torch.zeros(1, 2), torch.tensor([0]))
+    >>> logprobs, lse, entropy
+    (tensor([-0.6931]), tensor([0.6931]), None)
+    """
 
     logprobs: Any  # shaped as the index
     lse: Any  # one for each token

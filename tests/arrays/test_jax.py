@@ -38,6 +38,13 @@ def test_a_scale_of_one_element_and_details(xp, to_jax):
     assert details["argmax"].tolist() == logits.argmax(1).tolist()
 
 
+@pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
+def test_tracers_are_refused(jax, transform):
+    function = getattr(jax, transform)(lambda x: fusedops.logsumexp(x, -1, out=np.zeros(2)))
+    with pytest.raises(TypeError, match=r"^input is of type \w+Tracer"):
+        function(jax.numpy.ones((2, 3)))
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_out_is_refused(xp, to_jax, name):
     case = case_of(name, xp)

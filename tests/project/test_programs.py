@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import fusedops
+
 ROOT = Path(__file__).parents[2]
 SOURCES = ["build_support", "csrc", "cuda", "fusedops"]
 FILES = ["setup.py", "pyproject.toml", "MANIFEST.in", "README.md"]
@@ -57,13 +59,22 @@ def test_notebook(monkeypatch):
 def test_notebook_cells_on_a_gpu():
     cells = json.loads((ROOT / "examples/tour.ipynb").read_text())["cells"]
     program = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    assert run(sys.executable, "-c", program, cwd=ROOT, MPLBACKEND="agg").count("difference") == 5
+    assert run(sys.executable, "-c", program, cwd=ROOT, MPLBACKEND="agg").count("difference") == 6
 
 
 def test_main(real_device):
     printed = run(sys.executable, "-m", "fusedops", cwd=ROOT, **visible(real_device))
     assert "against float64, ok" in printed and "PyTorch:" in printed
     assert ("device:   CPU" in printed) == (real_device == "cpu")
+
+
+def test_main_options():
+    command = sys.executable, "-m", "fusedops"
+    assert run(*command, "--version", cwd=ROOT) == f"fusedops {fusedops.__version__}\n"
+    printed = run(*command, "--help", cwd=ROOT)
+    assert printed.startswith("usage: python -m fusedops") and "build:" not in printed
+    refused = subprocess.run([*command, "--fast"], cwd=ROOT, capture_output=True, text=True)
+    assert refused.returncode == 2 and "--fast" in refused.stderr
 
 
 @pytest.fixture
