@@ -43,7 +43,8 @@ class WeightedSum:
         leads = counted == self._top
         self._lead = xp.sum(xp.where(leads, terms, 0), axes, keepdims=True)
         self._rest = xp.sum(xp.where(leads, 0, terms), axes, keepdims=True)
-        total = self._lead + self._rest
+        # Not by +, which in PyTorch makes NaN of a complex infinity.
+        total = xp.sum(xp.stack([self._lead, self._rest]), 0)
         self.is_zero = total == 0
         self.total = xp.where(self.is_zero, 1, total)  # to divide by
 

@@ -131,6 +131,12 @@ def test_complex_tensors_agree_with_arrays(real_device, name):
     assert_close(function(x, 1).cpu(), torch.from_numpy(function(x.cpu().numpy(), 1)))
 
 
+def test_a_complex_infinity_keeps_its_quadrant(real_device):
+    x = torch.tensor([complex(np.inf, 2), 1], dtype=torch.complex128, device=real_device)
+    log = special.logsumexp(x).item()
+    assert (log.real, log.imag) == pytest.approx((np.inf, 0.75 * np.pi))
+
+
 def test_the_shortcut_changes_nothing(real_device):
     a, b = [drawn(real_device, *shape).detach().float() for shape in [(3, 40), (40,)]]
     quick = special.logsumexp(a, 1, b, True, True)
