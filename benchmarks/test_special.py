@@ -1,16 +1,16 @@
-"""fusedops.special beside SciPy, on NumPy's arrays."""
+"""fusedops.special beside SciPy on the CPU, and its weights beside the floor on a GPU."""
 
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from harness.report import Row
-from harness.timing import host_time
+from harness.timing import copy_bandwidth, device_time, host_time
 
 from fusedops import special
 
-pytestmark = pytest.mark.cpu
 CALLS = {
     "logsumexp": ("logsumexp", None),
     "logsumexp, signed b": ("logsumexp", slice(None)),
@@ -20,6 +20,7 @@ CALLS = {
 }
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("shape", [(1024, 4096), (4, 32)], ids=str)
 @pytest.mark.parametrize("call", CALLS)
@@ -41,3 +42,27 @@ def test_against_scipy(
         {key: partial(host_time, each) for key, each in calls.items()},
     )
     row.aim("SciPy", row.peers["SciPy"], 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_broadcast", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((8192, 16384), 1), ((8192, 16384), 0), ((1 << 21, 64), 1)], ids=str
+)
+def test_weights_on_a_gpu(
+    race: Callable[..., Row],
+    shape: tuple[int, ...],
+    axis: int,
+    is_broadcast: bool,
+    dtype: torch.dtype,
+) -> None:
+    weights_shape = [1 if is_broadcast and d != axis else size for d, size in enumerate(shape)]
+    a = torch.randn(shape, dtype=dtype, device="cuda")
+    b = torch.rand(weights_shape, dtype=dtype, device="cuda") - 1
+    call = partial(special.logsumexp, a, axis, b, return_sign=True)
+    logs, signs = call()
+    torch.testing.assert_close(logs, (a.double() + (-b.double()).log()).logsumexp(axis).to(dtype))
+    assert bool((signs == -1).all())
+    name = f"special.logsumexp {list(shape)} axis {axis}, b {weights_shape}, {dtype}"
+    row = race(name, {"fusedops": partial(device_time, call)})
+    row.aim_at_floor(a.nbytes + b.nbytes + 2 * logs.nbytes, copy_bandwidth(), 1.25)
