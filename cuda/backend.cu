@@ -52,6 +52,6 @@ static bool run_tokens(const fo_token_job* job, const fo_plan* plan, const fo_la
 #endif
 
 const fo_backend fo_cuda_backend = {
-    fo_cuda_get_limits,  run_slices,   run_merge,       run_tokens, fo_cuda_copy,
-    fo_cuda_column_sums, fo_cuda_gain, fo_cuda_product, HEAD,       fo_cuda_sums};
+    fo_cuda_get_limits, run_slices,      run_merge, run_tokens,   fo_cuda_copy, fo_cuda_column_sums,
+    fo_cuda_gain,       fo_cuda_product, HEAD,      fo_cuda_sums, fo_cuda_soft};
 #endif

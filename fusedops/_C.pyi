@@ -215,6 +215,36 @@ def tokens_backward(
     /,
 ) -> None: ...
 
+# The losses against soft targets: see csrc/ops/soft/soft.h. `soft` is a Soft of _spec/soft.py.
+STATS_OF_PROBABILITIES: int
+STATS_OF_TEACHER: int
+
+def soft_loss(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    soft: Any,
+    loss: _Array,
+    stats: _Array | None,
+    count: _Array | None,
+    /,
+) -> None: ...
+def soft_loss_backward(
+    allocator: _Allocator,
+    stream: _Stream,
+    logits: _Array,
+    dim: int,
+    soft: Any,
+    upstream: _Array,
+    stats: _Array,
+    count: _Array | None,
+    gradient: _Array | None,
+    target_gradient: _Array | None,
+    scale_gradient: _Array | None,
+    /,
+) -> None: ...
+
 # Raises IndexError for the first index out of range. The array must be on the CPU.
 def check_indices(index: _Array, classes: int, ignore_index: int | None, name: str, /) -> None: ...
 
@@ -240,6 +270,14 @@ def linear(
     loop: Any,
     workspace: _Array,
     /,
+) -> None: ...
+
+# These take what the two above do, with (soft, teacher, the target's gradient) after `loop`.
+def linear_soft_workspace(
+    allocator: _Allocator, stream: _Stream, input: _Array, /, *records: Any
+) -> tuple[int, int, bool, int]: ...
+def linear_soft(
+    allocator: _Allocator, stream: _Stream, input: _Array, /, *records: Any
 ) -> None: ...
 def has_fused_head(
     allocator: _Allocator, stream: _Stream, weight: _Array, dtype: str, limit: int, tokens: int, /

@@ -6,6 +6,7 @@ from types import ModuleType
 from . import _old_names  # noqa: F401
 from ._api.merge import merge_attention
 from ._api.slices import log_softmax, logsumexp, softmax
+from ._api.soft import divergence, linear_divergence
 from ._api.tokens import cross_entropy, linear_cross_entropy, linear_token_logprobs, token_logprobs
 from ._integrations.switch import disable, enable, enabled
 from ._spec.tokens import TokenStats
@@ -15,9 +16,11 @@ __all__ = [
     "TokenStats",
     "cross_entropy",
     "disable",
+    "divergence",
     "enable",
     "enabled",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_token_logprobs",
     "log_softmax",
     "logsumexp",

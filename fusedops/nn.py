@@ -10,10 +10,19 @@ import torch
 from torch import Tensor
 
 from ._api import slices as _slices
+from ._api import soft as _soft
 from ._api import tokens as _tokens
+from ._spec.soft import for_divergence as _for_divergence
 from ._spec.tokens import for_loss as _for_loss
 
-__all__ = ["CrossEntropyLoss", "LinearCrossEntropyLoss", "LogSoftmax", "LogSumExp", "Softmax"]
+__all__ = [
+    "CrossEntropyLoss",
+    "Divergence",
+    "LinearCrossEntropyLoss",
+    "LogSoftmax",
+    "LogSumExp",
+    "Softmax",
+]
 
 
 class LogSumExp(torch.nn.Module):
@@ -241,3 +250,33 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return _shown_options(self, LinearCrossEntropyLoss)
+
+
+class Divergence(torch.nn.Module):
+    """`fusedops.divergence`, with these options.
+
+    >>> import torch, fusedops
+    >>> fusedops.nn.Divergence(beta=0.5)(torch.zeros(1, 2), torch.tensor([[1.0, 3.0]]).log())
+    tensor(0.0338)
+    """
+
+    def __init__(
+        self, *, beta: float = 0.0, temperature: float = 1.0, reduction: str = "mean"
+    ) -> None:
+        super().__init__()
+        _for_divergence(beta, temperature, None, reduction)
+        self.beta, self.temperature, self.reduction = beta, temperature, reduction
+
+    def forward(
+        self,
+        logits: Tensor,
+        teacher_logits: Tensor,
+        *,
+        mask: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        options: Any = {name: getattr(self, name) for name in ("beta", "temperature", "reduction")}
+        return _soft.divergence(logits, teacher_logits, mask=mask, dtype=dtype, **options)
+
+    def extra_repr(self) -> str:
+        return _shown_options(self, Divergence)

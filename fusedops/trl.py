@@ -11,7 +11,7 @@ _hooks: Hooks | None = None
 
 
 def enable(*, max_workspace_bytes: int | None = None) -> None:
-    """Makes every TRL trainer, built already or not, score tokens with `linear_token_logprobs`.
+    """Puts the head of every TRL trainer, built already or not, on fusedops' linear forms.
 
     The two heads are first compared on a tiny input. If the installed TRL differs, RuntimeError
     names the cause and TRL is left as it came. A call that can't be fused warns once.

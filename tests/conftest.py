@@ -17,7 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite(
-    "oracle", "token_oracle", "linear_oracle", "option_oracle", "head_oracle"
+    "oracle", "token_oracle", "linear_oracle", "option_oracle", "head_oracle", "soft_oracle"
 )
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -13,8 +13,9 @@ typedef struct fo_limits fo_limits;
 typedef struct fo_plan fo_plan;
 typedef struct fo_merge_plan fo_merge_plan;
 typedef struct fo_sum_plan fo_sum_plan;
-typedef struct fo_sum_job fo_sum_job;  // core/sums/job.h
-typedef struct fo_head fo_head;        // core/head/job.h
+typedef struct fo_sum_job fo_sum_job;    // core/sums/job.h
+typedef struct fo_soft_job fo_soft_job;  // core/soft/job.h
+typedef struct fo_head fo_head;          // core/head/job.h
 
 typedef struct {
   int device;
@@ -28,6 +29,7 @@ typedef struct {
   fo_head_step *list_tokens, *open_rows, *make_exponentials, *close_rows, *repeat_exponentials;
   fo_head_step *take_later_indices, *smooth_exponentials, *make_pulls, *finish_rows,
       *add_to_weight_sum;
+  fo_head_step *name_rows, *make_logits, *deliver_pulls;  // for soft targets
 } fo_head_steps;
 
 typedef struct {
@@ -45,6 +47,8 @@ typedef struct {
   bool (*run_product)(const fo_product_job* job, const fo_launch* launch, fo_error* error);
   const fo_head_steps* head;  // null if there is none
   bool (*run_sums)(const fo_sum_job* job, const fo_sum_plan* plan, const fo_launch* launch,
+                   fo_error* error);
+  bool (*run_soft)(const fo_soft_job* job, const fo_plan* plan, const fo_launch* launch,
                    fo_error* error);
 } fo_backend;
 

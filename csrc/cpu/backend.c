@@ -1,6 +1,7 @@
 // The CPU back end's table, and the choice of instruction set.
 #include <stdatomic.h>
 
+#include "core/soft/job.h"
 #include "core/sums/job.h"
 #include "cpu/linear.h"
 #include "cpu/pages.h"
@@ -32,6 +33,7 @@ FO_SLICE_OPERATORS(SLICE_KERNELS)
 KERNELS(merge, fo_merge_job)
 KERNELS(tokens, fo_token_job)
 KERNELS(sums, fo_sum_job)
+KERNELS(soft, fo_soft_job)
 KERNELS(copy, fo_copy_job)
 KERNELS(column_sums, fo_column_sum_job)
 
@@ -115,6 +117,14 @@ static bool run_sums(const fo_sum_job* job, const fo_sum_plan* plan, const fo_la
   return sums_kernels[chosen_set()][job->operands.wide](job) || no_memory(error);
 }
 
+static bool run_soft(const fo_soft_job* job, const fo_plan* plan, const fo_launch* launch,
+                     fo_error* error) {
+  (void)plan, (void)launch;
+  fo_advise_written(&job->operands, FO_SOFT_GRADIENT);
+  fo_advise_written(&job->operands, FO_SOFT_TARGET_GRADIENT);
+  return soft_kernels[chosen_set()][job->operands.wide](job) || no_memory(error);
+}
+
 static bool run_copy(const fo_copy_job* job, const fo_launch* launch, fo_error* error) {
   (void)launch;
   const bool wide = job->from.matrix.dtype == FO_F64 || job->to.dtype == FO_F64;
@@ -134,4 +144,5 @@ const fo_backend fo_cpu_backend = {.get_limits = get_limits,
                                    .run_copy = run_copy,
                                    .run_column_sums = run_column_sums,
                                    .run_gain = fo_cpu_gain,
-                                   .run_sums = run_sums};
+                                   .run_sums = run_sums,
+                                   .run_soft = run_soft};

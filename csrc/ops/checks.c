@@ -1,5 +1,7 @@
 #include "ops/checks.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdio.h>
 
 #include "core/overlap.h"
@@ -61,6 +63,39 @@ bool fo_check_stats_dtype(const fo_tensor* tensor, bool wide, fo_error* error) {
   return tensor->dtype == (wide ? FO_F64 : FO_F32) ||
          fo_fail(error, FO_ERROR_ARGUMENT, "%s has the wrong dtype: expected float%d", tensor->name,
                  wide ? 64 : 32);
+}
+
+bool fo_check_like_stats(const fo_tensor* tensor, const fo_tensor* stats, bool holds_classes,
+                         fo_error* error) {
+  if (!fo_require(stats != NULL, "stats beside details and the scale's gradient", error) ||
+      !fo_check_operand(tensor, stats, holds_classes ? FO_INDICES : FO_FLOATS, error) ||
+      !(holds_classes ? fo_require(tensor->dtype == FO_I64, "int64 for classes", error)
+                      : fo_check_stats_dtype(tensor, stats->dtype == FO_F64, error)) ||
+      !fo_check_shape(tensor, stats->shape + 1, stats->ndim - 1, error)) {
+    return false;
+  }
+  const int64_t ratio = fo_itemsize(tensor->dtype) / fo_itemsize(stats->dtype);
+  bool is_alike = true;
+  for (int d = 0; !fo_is_empty(tensor) && d < tensor->ndim; ++d)
+    is_alike &= tensor->shape[d] == 1 || tensor->strides[d] == stats->strides[d + 1] * ratio;
+  return fo_require(is_alike, "details and the scale's gradient laid out as the stats", error);
+}
+
+static bool check_fits_fp32(const char* name, double number, double least, fo_error* error) {
+  return number == 0 || (fabs(number) >= least && fabs(number) <= FLT_MAX) ||
+         fo_fail(error, FO_ERROR_VALUE,
+                 "%s is %g: expected a size from %g to %g, or float64 logits", name, number, least,
+                 FLT_MAX);
+}
+
+bool fo_check_factor(const char* name, double number, bool wide, fo_error* error) {
+  return wide || check_fits_fp32(name, number, 0, error);
+}
+
+bool fo_check_invertible(const char* name, double number, bool wide, fo_error* error) {
+  if (!wide) return check_fits_fp32(name, number, FLT_MIN, error);
+  return number == 0 || number >= DBL_MIN ||
+         fo_fail(error, FO_ERROR_VALUE, "%s is %g: expected %g or more", name, number, DBL_MIN);
 }
 
 bool fo_check_writable(const fo_tensor* tensor, fo_error* error) {

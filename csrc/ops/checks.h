@@ -7,6 +7,15 @@
 
 typedef enum { FO_FLOATS, FO_BOOLS, FO_INDICES } fo_contents;
 
+// For what only a faulty front end would get wrong.
+static inline bool fo_require(bool holds, const char* what, fo_error* error) {
+  return holds || fo_fail(error, FO_ERROR_ARGUMENT, "this call is malformed: expected %s", what);
+}
+
+// The arithmetic can hold the number, and for the second its reciprocal too. 0 passes both.
+bool fo_check_factor(const char* name, double number, bool wide, fo_error* error);
+bool fo_check_invertible(const char* name, double number, bool wide, fo_error* error);
+
 // The tensor has memory that a kernel on `first`'s device can use.
 bool fo_check_operand(const fo_tensor* tensor, const fo_tensor* first, fo_contents wanted,
                       fo_error* error);
@@ -22,6 +31,11 @@ static inline bool fo_take_operand(fo_operands* operands, int operand, const fo_
 
 // The tensor has the arithmetic's own dtype.
 bool fo_check_stats_dtype(const fo_tensor* tensor, bool wide, fo_error* error);
+
+// It lies as one field of the stats does, in their dtype or in int64. Kernels find its elements by
+// the stats' addresses, so it needs no operand of its own.
+bool fo_check_like_stats(const fo_tensor* tensor, const fo_tensor* stats, bool holds_classes,
+                         fo_error* error);
 
 bool fo_check_writable(const fo_tensor* tensor, fo_error* error);
 

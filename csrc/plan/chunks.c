@@ -58,7 +58,8 @@ static int64_t bytes_a_token(const fo_chunk_job* job) {
   const int64_t logits = fo_padded(job->classes, job->itemsize) * rows;
   const int64_t bytes = (logits + fo_padded(job->hidden, job->itemsize)) * job->itemsize;
   // A product may write the input's gradient in fp32.
-  return bytes + (job->stages_input_gradient ? job->hidden * fo_max(job->itemsize, 4) : 0);
+  return job->teacher_bytes + bytes +
+         (job->stages_input_gradient ? job->hidden * fo_max(job->itemsize, 4) : 0);
 }
 
 static void cut_evenly(fo_chunk_plan* plan) {

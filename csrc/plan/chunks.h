@@ -20,6 +20,7 @@ typedef struct {
   int64_t limit;               // in bytes
   const fo_blocks* blocks;     // for chunks to end with if they can, or null
   bool widens_logits;          // to fp32, from 16-bit products
+  int64_t teacher_bytes;       // for each token
 } fo_chunk_job;
 
 typedef struct {

@@ -137,3 +137,38 @@ fo_head_plan fo_plan_head(const fo_head_demand* demand) {
   plan.weight_width = cheapest_width(demand, &plan, weight_cost);
   return plan;
 }
+
+// The weights' bytes that a call moves, for each class. A chunk adds to the weight's gradient.
+static int64_t weights_traffic(const fo_head_demand* d, int64_t teacher_hidden, int64_t stored) {
+  const int64_t bands = fo_ceil_div(d->tokens, FO_BAND);
+  const int64_t chunk = even_part(bands, fo_clamp(d->limit / band_bytes(d), 1, FO_MOST_BANDS));
+  return fo_ceil_div(bands, chunk) * (fo_ceil_div(chunk, stored) * (d->hidden + teacher_hidden) +
+                                      (d->differentiates ? 3 * d->hidden : 0));
+}
+
+int fo_plan_soft_head(const fo_head_demand* demand, int64_t teacher_hidden, fo_head_plan* plan,
+                      fo_head_plan* teacher_plan) {
+  fo_head_demand teacher = *demand;
+  teacher.hidden = teacher_hidden > 0 ? teacher_hidden : demand->hidden;
+  teacher.differentiates = teacher.has_scale_terms = false;
+  const int64_t logits = FO_BAND * (int64_t)sizeof(float) *
+                         (fo_padded(demand->classes, sizeof(float)) +
+                          2 * fo_ceil_div(demand->classes, FO_LOGITS_WIDTH));
+  const int64_t each = teacher_hidden > 0 ? 2 * logits + lasting_bytes(&teacher) : logits;
+  fo_head_demand left = *demand;
+  int64_t best = 0;
+  int64_t least = INT64_MAX;
+  for (int64_t stored = 1; stored <= FO_MOST_BANDS && fo_head_fits(&teacher); ++stored) {
+    left.limit = demand->limit - stored * each;
+    if (!fo_head_fits(&left)) break;
+    const int64_t traffic = weights_traffic(&left, teacher_hidden, stored);
+    if (traffic < least) least = traffic, best = stored;
+  }
+  if (best == 0) return 0;
+  left.limit = demand->limit - best * each;
+  *plan = fo_plan_head(&left);
+  *teacher_plan = (fo_head_plan){.workers = plan->workers,
+                                 .most_bands = (int)even_part(plan->most_bands, best)};
+  choose_groups(&teacher, teacher_plan);
+  return teacher_plan->most_bands;
+}

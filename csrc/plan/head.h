@@ -21,6 +21,11 @@ bool fo_head_fits(const fo_head_demand* demand);
 
 fo_head_plan fo_plan_head(const fo_head_demand* demand);
 
+// Against soft targets, each model's fp32 logits are stored too, for fewer bands at a time than a
+// chunk has. `teacher_hidden` is 0 with no teacher. Returns those bands, or 0 if not even one fits.
+int fo_plan_soft_head(const fo_head_demand* demand, int64_t teacher_hidden, fo_head_plan* plan,
+                      fo_head_plan* teacher_plan);
+
 // Of E, for that many bands.
 int64_t fo_exponentials_bytes(int64_t classes, int bands);
 

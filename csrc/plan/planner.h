@@ -45,6 +45,10 @@ static inline int64_t fo_input_itemsize(const fo_planner* planner) {
   return fo_itemsize(planner->operands->dtype[FO_INPUT]);
 }
 
+static inline int64_t fo_slice_bytes(const fo_planner* planner) {
+  return fo_axis_length(planner) * fo_input_itemsize(planner);
+}
+
 static inline int64_t fo_requested_or(int requested, int64_t otherwise) {
   return requested > 0 ? requested : otherwise;
 }
@@ -100,8 +104,9 @@ int64_t fo_splits_to_fill(int64_t units, int64_t resident, int64_t most);
 // At most `most`, in whole `grain`s if it can, and no more than it takes to have as few parts.
 int64_t fo_even_extent(int64_t size, int64_t most, int64_t grain);
 
-// teams.c: how many threads and blocks share a unit, and the last step of any plan.
+// teams.c: how many threads and blocks share a unit, and the last steps of any plan.
 void fo_plan_teams(const fo_planner* planner, fo_plan* plan);
+void fo_plan_totals(const fo_planner* planner, fo_plan* plan);
 bool fo_finish_plan(const fo_planner* planner, fo_plan* plan, fo_error* error);
 
 #endif

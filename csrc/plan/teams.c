@@ -298,6 +298,12 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
   size_memory(&s);
 }
 
+void fo_plan_totals(const fo_planner* planner, fo_plan* plan) {
+  plan->totals = plan->blocks / plan->splits;
+  plan->totals_offset = plan->workspace_bytes;
+  plan->workspace_bytes += (size_t)plan->totals * 2 * (planner->operands->wide ? 8 : 4);
+}
+
 bool fo_finish_plan(const fo_planner* planner, fo_plan* plan, fo_error* error) {
   const fo_layout* layout = &planner->operands->layout;
   plan->early_launch = planner->limits->early_launch;

@@ -6,8 +6,7 @@ enum { STATE_VALUES = 4 };  // in fo_token_state
 
 static fo_strategy choose_strategy(const fo_planner* planner) {
   if (FO_HAS_TEAMS(planner->request->strategy)) return planner->request->strategy;
-  const bool is_short =
-      fo_axis_length(planner) * fo_input_itemsize(planner) < FO_SHORTEST_SHARED_TOKEN;
+  const bool is_short = fo_slice_bytes(planner) < FO_SHORTEST_SHARED_TOKEN;
   return is_short || fo_lies_across(&planner->operands->layout) ? FO_COLUMNS : FO_ROWS;
 }
 
@@ -229,10 +228,6 @@ bool fo_plan_tokens(const fo_token_job* job, const fo_limits* limits,
   // In a grid's second launch, a block could write over the target's logit before another read it.
   if (planner.sums && planner.maps) usable.has_workspace = false;
   if (!plan_without_teams(job, &planner, plan)) plan_teams(job, &planner, &wanted, plan);
-  if (job->extras.total) {
-    plan->totals = plan->blocks / plan->splits;
-    plan->totals_offset = plan->workspace_bytes;
-    plan->workspace_bytes += (size_t)plan->totals * 2 * (job->operands.wide ? 8 : 4);
-  }
+  if (job->extras.total) fo_plan_totals(&planner, plan);
   return fo_finish_plan(&planner, plan, error);
 }

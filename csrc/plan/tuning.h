@@ -260,6 +260,14 @@ enum {
   FO_DEEPEST_FP32_SUM = 4096,
 };
 
+// Soft targets: plan/soft.c.
+enum {
+  // A thread's packs of eight classes. With this many, joining its team costs little beside them.
+  FO_SOFT_PACKS_TO_SUM = 32,
+  FO_SOFT_PACKS_TO_WRITE = 18,
+  FO_MOST_SOFT_WRITERS = 1024,
+};
+
 // The fused head: plan/head.c.
 enum {
   // The bands that share the other operand in L2. Of hidden states, these bytes stay there.

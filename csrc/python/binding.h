@@ -63,11 +63,17 @@ FO_FASTCALL(fo_py_tokens_finish);
 FO_FASTCALL(fo_py_tokens_backward);
 FO_FASTCALL(fo_py_check_indices);
 
+// soft.c
+FO_FASTCALL(fo_py_soft_loss);
+FO_FASTCALL(fo_py_soft_loss_backward);
+
 // linear.c
 FO_FASTCALL(fo_py_linear_workspace);
 FO_FASTCALL(fo_py_has_fused_head);
 FO_FASTCALL(fo_py_linear);
 FO_FASTCALL(fo_py_linear_rescale);
+FO_FASTCALL(fo_py_linear_soft_workspace);
+FO_FASTCALL(fo_py_linear_soft);
 PyObject* fo_py_plan_chunks(PyObject* module, PyObject* args, PyObject* keywords);
 PyObject* fo_py_watch_products(PyObject* module, PyObject* callback);
 

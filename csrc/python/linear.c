@@ -1,6 +1,8 @@
 // The linear forms for Python: see fusedops/_C.pyi.
 #include "python/linear.h"
 
+#include "ops/linear/soft/soft.h"
+#include "python/soft.h"
 #include "python/tokens.h"
 
 static const char* const FLOAT_NAMES[] = {
@@ -122,6 +124,11 @@ static void read_call(binding* b, PyObject* const* args, Py_ssize_t count, int m
   read_ranks(b, FIELD(r, record, ranks));
 }
 
+static PyObject* described_needs(const fo_linear_needs* needs) {
+  return Py_BuildValue("LLNL", (long long)needs->bytes, (long long)needs->least_limit,
+                       PyBool_FromLong(needs->is_fused), (long long)needs->kept_bytes);
+}
+
 FO_FASTCALL(fo_py_linear_workspace) {
   (void)module;
   binding b;
@@ -132,8 +139,7 @@ FO_FASTCALL(fo_py_linear_workspace) {
       !fo_close_host(&h, fo_linear_workspace(&b.call, &needs, &h.host, &h.error))) {
     return NULL;
   }
-  return Py_BuildValue("LLNL", (long long)needs.bytes, (long long)needs.least_limit,
-                       PyBool_FromLong(needs.is_fused), (long long)needs.kept_bytes);
+  return described_needs(&needs);
 }
 
 FO_FASTCALL(fo_py_has_fused_head) {
@@ -161,6 +167,47 @@ FO_FASTCALL(fo_py_linear) {
   fo_py_host h;
   if (!open_host(&b.r, &h)) return NULL;
   return finish(&h, fo_linear_run(&b.call, workspace, &h.host, &h.error));
+}
+
+// As read_call, and then (soft, teacher, the probabilities' gradient).
+static fo_soft_linear_call read_soft_call(binding* b, PyObject* const* args, Py_ssize_t count,
+                                          int more) {
+  reader* r = &b->r;
+  read_call(b, args, count, 3 + more);
+  PyObject* soft = take(r);
+  PyObject* teacher = take(r);
+  fo_soft_linear_call call = {.student = b->call, .options = fo_read_soft_options(r, soft)};
+  call.is_masked = FIELD(r, soft, token_mask) != Py_None;
+  call.probabilities = as_optional(r, FIELD(r, soft, target), "target");
+  call.of_probabilities = take_optional(r, "target's gradient");
+  if (!call.options.has_teacher) return call;
+  call.teacher_input = as_owner(b, FIELD(r, teacher, input), "teacher_input", false);
+  call.teacher_weight = as_owner(b, FIELD(r, teacher, weight), "teacher_weight", false);
+  call.teacher_bias = as_owner(b, FIELD(r, teacher, bias), "teacher_bias", true);
+  call.teacher_dtype = as_float_dtype(r, FIELD(r, teacher, dtype));
+  return call;
+}
+
+FO_FASTCALL(fo_py_linear_soft_workspace) {
+  (void)module;
+  binding b;
+  const fo_soft_linear_call call = read_soft_call(&b, args, count, 0);
+  fo_py_host h;
+  fo_linear_needs needs;
+  const bool is_known =
+      open_host(&b.r, &h) &&
+      fo_close_host(&h, fo_soft_linear_workspace(&call, &needs, &h.host, &h.error));
+  return is_known ? described_needs(&needs) : NULL;
+}
+
+FO_FASTCALL(fo_py_linear_soft) {
+  (void)module;
+  binding b;
+  const fo_soft_linear_call call = read_soft_call(&b, args, count, 1);
+  const fo_tensor* workspace = as_owner(&b, take(&b.r), "workspace", false);
+  fo_py_host h;
+  if (!open_host(&b.r, &h)) return NULL;
+  return finish(&h, fo_soft_linear_run(&call, workspace, &h.host, &h.error));
 }
 
 FO_FASTCALL(fo_py_linear_rescale) {
@@ -209,7 +256,7 @@ PyObject* fo_py_plan_chunks(PyObject* module, PyObject* args, PyObject* keywords
   const fo_blocks blocks = {block_tokens, tokens, NULL};
   const fo_chunk_job job = {tokens, classes, hidden, itemsize,
                             keeps,  stages,  limit,  block_tokens > 0 ? &blocks : NULL,
-                            widens};
+                            widens, 0};
   const fo_chunk_plan plan = fo_plan_chunks(&job);
   return Py_BuildValue("{sL,sL,sL,sN,sO}", "bytes_a_token", (long long)plan.bytes_a_token,
                        "product_bytes", (long long)plan.product_bytes, "size", (long long)plan.size,

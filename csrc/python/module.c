@@ -1,6 +1,9 @@
 // fusedops._C. Its functions are described in fusedops/_C.pyi.
 #include "python/binding.h"
 
+// After Python.h.
+#include "core/soft/job.h"
+
 #define METHOD(name, flags) \
   { #name, (PyCFunction)(void (*)(void))fo_py_##name, flags, NULL }
 
@@ -17,10 +20,14 @@ static PyMethodDef methods[] = {
     METHOD(tokens_finish, METH_FASTCALL),
     METHOD(tokens_backward, METH_FASTCALL),
     METHOD(check_indices, METH_FASTCALL),
+    METHOD(soft_loss, METH_FASTCALL),
+    METHOD(soft_loss_backward, METH_FASTCALL),
     METHOD(linear_workspace, METH_FASTCALL),
     METHOD(has_fused_head, METH_FASTCALL),
     METHOD(linear, METH_FASTCALL),
     METHOD(linear_rescale, METH_FASTCALL),
+    METHOD(linear_soft_workspace, METH_FASTCALL),
+    METHOD(linear_soft, METH_FASTCALL),
     METHOD(plan_chunks, METH_VARARGS | METH_KEYWORDS),
     METHOD(watch_products, METH_O),
     METHOD(try_merge_attention, METH_FASTCALL),
@@ -69,7 +76,8 @@ static bool add_constants(PyObject* module) {
   } constants[] = {
       CONSTANT(PARTIAL_FIELDS),      CONSTANT(STAT_EXTRA),         CONSTANT(DETAIL_FIELDS),
       CONSTANT(MOST_UNSORTED_PICKS), CONSTANT(FEW_DIMS),           CONSTANT(MAX_DIMS),
-      CONSTANT(ERROR_LAUNCH_SHAPE),  CONSTANT(LONGEST_RECOMPUTED), FO_TOKEN_FORMS(FORM)};
+      CONSTANT(ERROR_LAUNCH_SHAPE),  CONSTANT(LONGEST_RECOMPUTED), CONSTANT(STATS_OF_PROBABILITIES),
+      CONSTANT(STATS_OF_TEACHER),    FO_TOKEN_FORMS(FORM)};
   for (size_t i = 0; i < sizeof constants / sizeof *constants; ++i) {
     if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0) return false;
   }

@@ -4,7 +4,7 @@
 
 #include "python/binding.h"
 
-enum { MOST_VIEWS = 28 };
+enum { MOST_VIEWS = 32 };
 
 // Takes the arguments one by one. After a failure it takes no more, so callers check once.
 typedef struct {

@@ -3,7 +3,7 @@
 
 #include "ops/checks.h"
 
-static fo_token_form as_form(reader* r, PyObject* value) {
+fo_token_form fo_as_form(reader* r, PyObject* value) {
   const int64_t form = as_integer(r, value);
   if (fo_traits_of(form).exists) return (fo_token_form)form;
   PyErr_Format(PyExc_ValueError, "form is %lld: expected one of the extension's forms",
@@ -14,7 +14,7 @@ static fo_token_form as_form(reader* r, PyObject* value) {
 
 static void read_tokens(reader* r, PyObject* tokens, fo_token_call* call) {
   fo_token_options* options = &call->options;
-  options->form = as_form(r, FIELD(r, tokens, form));
+  options->form = fo_as_form(r, FIELD(r, tokens, form));
   options->ignore_index = as_integer(r, FIELD(r, tokens, ignore_index));
   options->softcap = as_number(r, FIELD(r, tokens, softcap));
   options->smoothing = as_number(r, FIELD(r, tokens, smoothing));

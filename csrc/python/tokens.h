@@ -11,4 +11,6 @@
 // call but the logits, their dim and the gradients. It uses up to 14 of the reader's views.
 void fo_take_token_records(reader* r, fo_token_call* call);
 
+fo_token_form fo_as_form(reader* r, PyObject* value);
+
 #endif

@@ -119,7 +119,19 @@ FO_DEVICE void start_copy_to(uint32_t target, const char* global) {
                : "memory");
 }
 
+FO_DEVICE void start_half_copy_to(uint32_t target, const char* global) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8;" ::"r"(target), "l"(global)
+               : "memory");
+}
+
 FO_DEVICE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+FO_DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLatest>
+FO_DEVICE void wait_for_copy_groups_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
+}
 #else
 FO_DEVICE uint32_t round_to_f16_pair(float low, float high) {
   uint16_t halves[2];
@@ -173,7 +185,14 @@ FO_DEVICE void start_copy_to(uint32_t target, const char* global) {
   start_copy(shared_memory() + target, global);
 }
 
+FO_DEVICE void start_half_copy_to(uint32_t target, const char* global) {
+  *reinterpret_cast<uint2*>(shared_memory() + target) = *reinterpret_cast<const uint2*>(global);
+}
+
 FO_DEVICE void wait_for_own_copies() {}
+FO_DEVICE void end_copy_group() {}
+template <int kLatest>
+FO_DEVICE void wait_for_copy_groups_but() {}
 #endif
 
 // Hides a value's origin, so that the compiler recomputes what follows from it and keeps no copy.

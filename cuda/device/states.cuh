@@ -17,6 +17,13 @@ namespace fo {
 FO_DEVICE float exponential(float x) { return exp2_approx(x * 1.4426950408889634F); }
 FO_DEVICE double exponential(double x) { return exp(x); }
 
+struct Exponential {
+  template <class Real>
+  FO_DEVICE Real operator()(Real x) const {
+    return exponential(x);
+  }
+};
+
 FO_DEVICE float reciprocal(float x) { return reciprocal_approx(x); }
 FO_DEVICE double reciprocal(double x) { return 1 / x; }
 
@@ -90,7 +97,7 @@ struct TermMap {
 };
 
 // For a log: the largest element, which may be infinite, and the sum of the others' terms. Added to
-// that element's term of 1, small terms would be lost.
+// that element's term of 1, small terms would be lost. `term_of` takes a distance to its term.
 template <class Real>
 struct alignas(2 * sizeof(Real)) MaxRest {
   Real max, rest;
@@ -102,9 +109,9 @@ struct alignas(2 * sizeof(Real)) MaxRest {
     return fmin(fmax(top, -MaxSum<Real>::kHighest), MaxSum<Real>::kHighest);
   }
 
-  template <int kCount>
-  static FO_DEVICE Real sum_against(const Real (&elements)[kCount], Real top) {
-    return fold<kCount>(Add(), [&](int i) { return exponential(elements[i] - finite(top)); });
+  template <int kCount, class TermOf = Exponential>
+  static FO_DEVICE Real sum_against(const Real (&elements)[kCount], Real top, TermOf term_of = {}) {
+    return fold<kCount>(Add(), [&](int i) { return term_of(elements[i] - finite(top)); });
   }
 
   template <class Batch>
@@ -119,34 +126,35 @@ struct alignas(2 * sizeof(Real)) MaxRest {
     }
   }
 
-  template <class Batch>
-  FO_DEVICE void absorb(const Batch& batch) {
+  template <class Batch, class TermOf = Exponential>
+  FO_DEVICE void absorb(const Batch& batch, TermOf term_of = {}) {
     Real others[Batch::kCount > 1 ? Batch::kCount - 1 : 1];
     const Real best = batch.largest(others);
     const Real top = fmax(max, best);
-    Real added = exponential(smaller_or_nan(max, best) - finite(top));
+    Real added = term_of(smaller_or_nan(max, best) - finite(top));
     if (best > max) rest *= added;
-    if constexpr (Batch::kCount > 1) added += sum_against(others, top);
+    if constexpr (Batch::kCount > 1) added += sum_against(others, top, term_of);
     *this = {top, rest + added};
   }
 
-  FO_DEVICE void merge(const MaxRest& other) {
+  template <class TermOf = Exponential>
+  FO_DEVICE void merge(const MaxRest& other, TermOf term_of = {}) {
     const Real top = fmax(max, other.max);
-    const Real beaten = exponential(smaller_or_nan(max, other.max) - finite(top));
+    const Real beaten = term_of(smaller_or_nan(max, other.max) - finite(top));
     const bool loses = other.max > max;
     *this = {top, fma(1 + (loses ? rest : other.rest), beaten, loses ? other.rest : rest)};
   }
 
   // As MaxSum's. A sum's sign says that it leaves out a largest element, which only one sum may do.
-  template <int kSlices, class Team>
-  static FO_DEVICE void unite(MaxRest (&states)[kSlices], const Team& team) {
+  template <int kSlices, class Team, class TermOf = Exponential>
+  static FO_DEVICE void unite(MaxRest (&states)[kSlices], const Team& team, TermOf term_of = {}) {
     Array<Real, kSlices> tops;
     Array<Real, kSlices> sums;
     FO_UNROLL for (int s = 0; s < kSlices; ++s) tops.item[s] = states[s].max;
     team.all_reduce(tops, Larger());
     FO_UNROLL for (int s = 0; s < kSlices; ++s) {
       const Real distance = states[s].max - finite(tops.item[s]);
-      sums.item[s] = distance == 0 ? -states[s].rest : (1 + states[s].rest) * exponential(distance);
+      sums.item[s] = distance == 0 ? -states[s].rest : (1 + states[s].rest) * term_of(distance);
     }
     team.all_reduce(sums, [](Real a, Real b) {
       using Bits = std::conditional_t<sizeof(Real) == sizeof(float), int32_t, int64_t>;

@@ -94,10 +94,12 @@ FO_DEVICE Seat find_seat(const P& p) {
 }
 
 // Leaves each thread the total of its whole team. A kernel that calls this ends with leave_team.
-// Returns false in the first of a grid's two launches, whose work is then done.
-template <class P, class State, int kSlices>
-FO_DEVICE bool join_team(const P& p, const Seat& seat, State (&states)[kSlices]) {
-  if (seat.team.has_company() && !p.resumes) State::unite(states, seat.team);
+// Returns false in the first of a grid's two launches, whose work is then done. Any `options` go
+// to the state's merge and unite.
+template <class P, class State, int kSlices, class... Options>
+FO_DEVICE bool join_team(const P& p, const Seat& seat, State (&states)[kSlices],
+                         Options... options) {
+  if (seat.team.has_company() && !p.resumes) State::unite(states, seat.team, options...);
   if (p.join == FO_UNJOINED) return true;
 
   using Partial = Array<State, kSlices>;
@@ -125,9 +127,9 @@ FO_DEVICE bool join_team(const P& p, const Seat& seat, State (&states)[kSlices])
                     from += merger_count) {
     const char* block = clustered ? shared_memory_of(from) : first_block + from * block_bytes;
     const Partial other = load<Partial>(block + seat.slot * sizeof(Partial));
-    FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].merge(other.item[s]);
+    FO_UNROLL for (int s = 0; s < kSlices; ++s) states[s].merge(other.item[s], options...);
   }
-  if (mergers.has_company()) State::unite(states, mergers);
+  if (mergers.has_company()) State::unite(states, mergers, options...);
   if (clustered) arrive_at_cluster_unordered();
   return true;
 }

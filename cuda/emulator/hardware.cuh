@@ -34,8 +34,9 @@ void report(const char* fault);
 void check_access(const char* address, size_t bytes, size_t alignment);
 char* shared_memory();
 const char* shared_memory_of(int cluster_rank);
-void start_copy(char* shared, const char* global);
-void wait_for_own_copies();
+void start_copy(char* shared, const char* global, int bytes = FO_VECTOR_BYTES);
+void end_copy_group();
+void finish_copies_but(int latest_groups);
 uint64_t exchange_in_warp(uint64_t bits, int lane_bits);
 void sync_block();
 void arrive_at_cluster();
@@ -47,6 +48,14 @@ inline void arrive_at_cluster_unordered() { arrive_at_cluster(); }
 inline uint32_t copy_target(int shared_offset) { return shared_offset; }
 inline void start_copy_to(uint32_t target, const char* global) {
   start_copy(shared_memory() + target, global);
+}
+inline void start_half_copy_to(uint32_t target, const char* global) {
+  start_copy(shared_memory() + target, global, FO_VECTOR_BYTES / 2);
+}
+inline void wait_for_own_copies() { end_copy_group(), finish_copies_but(0); }
+template <int kLatest>
+void wait_for_copy_groups_but() {
+  finish_copies_but(kLatest);
 }
 inline void prefetch(const char*) {}
 inline char* settled(char* global) { return global; }

@@ -42,13 +42,20 @@ struct Block {
   unsigned running;
 };
 
+struct Copy {
+  char* shared;
+  const char* global;
+  int bytes, group;
+};
+
 struct Thread {
   ucontext_t context;
   unsigned index, block;
   bool done;
   const Barrier* awaited;
   unsigned awaited_generation, cluster_generation;
-  std::vector<std::pair<char*, const char*>> copies;
+  std::vector<Copy> copies;
+  int copy_groups;  // that have ended
 };
 
 const std::function<void()>* kernel;
@@ -139,16 +146,21 @@ char* shared_memory() { return own_block().shared.data()->bytes; }
 const char* shared_memory_of(int cluster_rank) { return blocks[cluster_rank].shared.data()->bytes; }
 
 // Until the wait, what was there is gone and what comes has not arrived.
-void start_copy(char* shared, const char* global) {
-  check_access(shared, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
-  check_access(global, FO_VECTOR_BYTES, FO_VECTOR_BYTES);
-  memset(shared, kPoison, FO_VECTOR_BYTES);
-  current->copies.emplace_back(shared, global);
+void start_copy(char* shared, const char* global, int bytes) {
+  check_access(shared, bytes, bytes);
+  check_access(global, bytes, bytes);
+  memset(shared, kPoison, bytes);
+  current->copies.push_back({shared, global, bytes, current->copy_groups});
 }
 
-void wait_for_own_copies() {
-  for (const auto& [shared, global] : current->copies) memcpy(shared, global, FO_VECTOR_BYTES);
-  current->copies.clear();
+void end_copy_group() { ++current->copy_groups; }
+
+void finish_copies_but(int latest_groups) {
+  auto& copies = current->copies;
+  auto next = copies.begin();
+  for (; next != copies.end() && next->group < current->copy_groups - latest_groups; ++next)
+    memcpy(next->shared, next->global, next->bytes);
+  copies.erase(copies.begin(), next);
 }
 
 uint64_t exchange_in_warp(uint64_t bits, int lane_bits) {

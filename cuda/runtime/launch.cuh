@@ -24,6 +24,7 @@ fo_token_launcher fo_cuda_tokens_staged, fo_cuda_tokens_panels, fo_cuda_tokens_f
 
 bool fo_cuda_merge(const fo_merge_job*, const fo_merge_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_sums(const fo_sum_job*, const fo_sum_plan*, const fo_launch*, fo_error*);
+bool fo_cuda_soft(const fo_soft_job*, const fo_plan*, const fo_launch*, fo_error*);
 bool fo_cuda_product(const fo_product_job*, const fo_launch*, fo_error*);
 bool fo_cuda_copy(const fo_copy_job*, const fo_launch*, fo_error*);
 bool fo_cuda_column_sums(const fo_column_sum_job*, const fo_launch*, fo_error*);

@@ -1,4 +1,4 @@
-"""Chooses who takes a call. Both have the same four functions."""
+"""Chooses who takes a call. Both have the same functions."""
 
 from typing import Any
 

@@ -31,7 +31,7 @@ DIALECT = Dialect(
     complex_dtypes=(),
     index_dtypes=("int32", "int64"),
     index_dtypes_in_words="int64 or int32",
-    probability_dtypes=(),
+    probability_dtypes=FLOATS,
     takes_batch_of_one=False,
     widens_results=True,
 )

@@ -5,6 +5,7 @@ from typing import Any
 from fusedops import _C
 from fusedops._spec import token_shapes
 from fusedops._spec.arguments import Shape, without
+from fusedops._spec.soft import Soft, against_probabilities
 from fusedops._spec.tokens import (
     FORMS,
     Classes,
@@ -15,6 +16,7 @@ from fusedops._spec.tokens import (
     with_arrays,
 )
 
+from . import soft
 from .dlpack import DIALECT, Call, View, capsule
 from .libraries import library_of
 
@@ -50,6 +52,8 @@ class TokenCall:
         scale = None if tokens.scale is None else self._scale_view(tokens.scale)
         self._scale_dtype = scale and scale.dtype
         views = index, weight, scale, token_weight, mask
+        self._views = with_arrays(tokens, *views)
+        self.holds_probabilities = index.dtype in DIALECT.probability_dtypes
         self._dtypes = [each.dtype for each in views if each is not None]
         self.tokens = with_arrays(tokens, *[each and each.array for each in views])
         self.exported = with_arrays(tokens, *map(capsule, views))
@@ -64,7 +68,13 @@ class TokenCall:
         whole = library.broadcast_to(view.array.reshape(own), self._shape).copy()
         return self._call.view("scale", whole)
 
+    def as_soft(self) -> Soft:
+        """With a view for each array."""
+        return against_probabilities(self._views)
+
     def check_targets(self) -> None:
+        if self.holds_probabilities:
+            return
         target, classes = self.tokens.indices, self.vocabulary.classes
         on_host = self._call.view("target", target.get() if library_of(target, "cupy") else target)
         _C.check_indices(on_host.capsule, classes, self.tokens.ignore_index, "target")
@@ -116,6 +126,9 @@ def from_logits(logits: Any, tokens: Tokens, dtype: Any, check_targets: bool, ou
             checked.check_targets()
         wanted = view.dtype if dtype is None else call.dtype_name(dtype)
         results = checked.results(view.dtype, wanted, dtype is not None, out)
+        if checked.holds_probabilities:
+            soft.on_logits(call, view, dim, checked.as_soft(), results.picked)
+            return arrays_of(results)
         written = Results(*map(capsule, results))
         _C.tokens_forward(
             call.allocator,

@@ -56,7 +56,9 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
     others = [target] if weight is None else [target, weight]
-    if target.is_floating_point() or label_smoothing < 0 or not _C.is_direct(*others):
+    # PyTorch promotes the loss to the probabilities' dtype.
+    is_mixed = target.is_floating_point() and any(each.dtype != input.dtype for each in others)
+    if is_mixed or label_smoothing < 0 or not _C.is_direct(*others):
         return None
     return tokens.cross_entropy(
         input, target, weight, None, ignore_index, None, _REDUCTIONS[reduction], label_smoothing

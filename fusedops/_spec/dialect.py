@@ -15,7 +15,7 @@ class Dialect(NamedTuple):
     # Tensors: any integers. Arrays: int32 and int64, to which NumPy's and CuPy's are converted.
     index_dtypes: Collection[Any]
     index_dtypes_in_words: str
-    probability_dtypes: Collection[Any]  # of a target shaped as the logits: tensors only
+    probability_dtypes: Collection[Any]  # of a target shaped as the logits
     takes_batch_of_one: bool  # a target of shape [1] for logits with no batch: tensors only
     # Arrays only: an fp64 scale or class weight makes the arithmetic fp64, and log-probabilities
     # have the arithmetic's dtype. Tensors have such an operand rounded first.

@@ -15,6 +15,31 @@ _FARTHEST_LIMIT = 1 << 62
 Matrix = tuple[Any, int, str, tuple[int, int], tuple[int, int]]
 
 
+class Names(NamedTuple):
+    """Of a model's arguments."""
+
+    input: str
+    weight: str
+    bias: str
+
+
+STUDENT = Names("input", "linear_weight", "linear_bias")
+TEACHER = Names("teacher_input", "teacher_weight", "teacher_bias")
+
+
+class Model(NamedTuple):
+    input: Any
+    weight: Any
+    bias: Any
+
+
+class Teacher(NamedTuple):
+    input: Any
+    weight: Any
+    bias: Any
+    dtype: Any  # of its product, which C takes by name
+
+
 class Gradients(NamedTuple):
     """Contiguous, or None for one that is not wanted."""
 
@@ -69,13 +94,16 @@ def workspace_limit(max_workspace_bytes: Any) -> int:
 
 
 def check_head(
-    input: Sequence[int], linear_weight: Sequence[int], linear_bias: Sequence[int] | None
+    input: Sequence[int],
+    linear_weight: Sequence[int],
+    linear_bias: Sequence[int] | None,
+    names: Names = STUDENT,
 ) -> None:
     if not input:
-        raise RuntimeError("input has no dims: expected (..., hidden)")
+        raise RuntimeError(f"{names.input} has no dims: expected (..., hidden)")
     if len(linear_weight) != 2 or linear_weight[1] != input[-1]:
         raise RuntimeError(
-            f"linear_weight has shape {list(linear_weight)}: expected [classes, {input[-1]}]"
+            f"{names.weight} has shape {list(linear_weight)}: expected [classes, {input[-1]}]"
         )
     if linear_bias is not None:
-        arguments.check_shape("linear_bias", linear_bias, (linear_weight[0],))
+        arguments.check_shape(names.bias, linear_bias, (linear_weight[0],))

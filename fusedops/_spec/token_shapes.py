@@ -32,7 +32,7 @@ def class_dim(shape: Sequence[int], form: Form) -> int:
 
 def _wrong_dtype(index: Any, form: Form, dialect: Dialect) -> RuntimeError:
     wanted = dialect.index_dtypes_in_words
-    if form.is_loss and dialect.probability_dtypes:
+    if form.is_loss:
         wanted += ", or probabilities shaped as the logits"
     return RuntimeError(f"{form.index_name} has dtype {index.dtype}: expected {wanted}")
 

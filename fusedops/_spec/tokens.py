@@ -108,12 +108,12 @@ DETAILS = {
 }
 
 
-def detail_fields(tokens: Tokens) -> list[str]:
+def detail_fields(tokens: Any) -> list[str]:
     """Those of Results that a call fills."""
     return [field for bit, field in enumerate(DETAILS.values()) if tokens.details >> bit & 1]
 
 
-def details_of(results: Any, tokens: Tokens) -> dict[str, Any]:
+def details_of(results: Any, tokens: Any) -> dict[str, Any]:
     return {field: getattr(results, field) for field in detail_fields(tokens)}
 
 
@@ -194,30 +194,39 @@ def _check_fits_fp32(name: str, number: float, least: float, most: float) -> Non
         )
 
 
-def check_range(tokens: Tokens, in_fp64: bool) -> None:
-    """Refuses the numbers that the arithmetic can't hold, as csrc/ops/tokens does."""
-    if in_fp64:
-        if 0 < tokens.softcap < _LEAST_FP64:
-            raise ValueError(f"softcap is {tokens.softcap:g}: expected {_LEAST_FP64:g} or more")
-    elif tokens.softcap != 0 or tokens.scale_number != 1 or tokens.z_loss != 0:
-        _check_fits_fp32("softcap", tokens.softcap, _LEAST_FP32, LARGEST_FP32)
-        _check_fits_fp32("scale", tokens.scale_number, 0, LARGEST_FP32)
-        _check_fits_fp32("z_loss", tokens.z_loss, 0, LARGEST_FP32)
+def check_factor(name: str, number: float, in_fp64: bool) -> None:
+    if not in_fp64:
+        _check_fits_fp32(name, number, 0, LARGEST_FP32)
 
 
-def _finite(name: str, value: Any) -> float:
+def check_invertible(name: str, number: float, in_fp64: bool) -> None:
+    if not in_fp64:
+        _check_fits_fp32(name, number, _LEAST_FP32, LARGEST_FP32)
+    elif 0 < number < _LEAST_FP64:
+        raise ValueError(f"{name} is {number:g}: expected {_LEAST_FP64:g} or more")
+
+
+def check_range(tokens: Any, in_fp64: bool) -> None:
+    """Refuses the numbers that the arithmetic can't hold, as csrc/ops/checks.c does."""
+    if tokens.softcap != 0 or tokens.scale_number != 1 or tokens.z_loss != 0:
+        check_invertible("softcap", tokens.softcap, in_fp64)
+        check_factor("scale", tokens.scale_number, in_fp64)
+        check_factor("z_loss", tokens.z_loss, in_fp64)
+
+
+def finite(name: str, value: Any) -> float:
     number = arguments.number(name, value)
     if not abs(number) <= sys.float_info.max:
         raise ValueError(f"{name} is {number}: expected a finite number")
     return number
 
 
-def _softcap(softcap: Any) -> float:
+def cap_of(softcap: Any, name: str = "softcap") -> float:
     if softcap is None:
         return 0.0
-    number = _finite("softcap", softcap)
+    number = finite(name, softcap)
     if number <= 0:
-        raise ValueError(f"softcap is {number}: expected a positive number, or None")
+        raise ValueError(f"{name} is {number}: expected a positive number, or None")
     return number
 
 
@@ -237,21 +246,29 @@ def _ignore_index(given: Any) -> int:
     return ignored
 
 
-def _with_details(tokens: Tokens, names: Any) -> Tokens:
+def detail_bits(names: Any, is_loss: bool) -> int:
     if not isinstance(names, (tuple, list)):
         raise TypeError(
             f"details is of type {arguments.type_name(names)}: expected a tuple of names"
         )
-    if not names:
-        return tokens
-    bits, is_loss = 0, FORMS[tokens.form].is_loss
-    known = list(DETAILS) if is_loss else list(DETAILS)[:-1]
+    bits, known = 0, list(DETAILS) if is_loss else list(DETAILS)[:-1]
     for name in names:
         if not isinstance(name, str) or name not in known:
             wanted = ", ".join(map(repr, known)) + ("" if is_loss else ", or else entropy=True")
             raise ValueError(f"details has {name!r}: expected {wanted}")
         bits |= 1 << known.index(name)
-    return tokens._replace(details=bits)
+    return bits
+
+
+def _with_details(tokens: Tokens, names: Any) -> Tokens:
+    bits = detail_bits(names, FORMS[tokens.form].is_loss)
+    return tokens._replace(details=bits) if bits else tokens
+
+
+def form_of(reduction: Any) -> int:
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
+        raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
+    return REDUCTIONS[reduction]
 
 
 def for_loss(
@@ -267,8 +284,7 @@ def for_loss(
     mask: Any = None,
     details: Any = (),
 ) -> Tokens:
-    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-        raise ValueError(f"reduction is {reduction!r}: expected 'none', 'mean' or 'sum'")
+    form = form_of(reduction)
     smoothing = arguments.number("label_smoothing", label_smoothing)
     if not 0 <= smoothing <= 1:
         raise RuntimeError(f"label_smoothing is {smoothing}: expected 0 to 1")
@@ -276,9 +292,8 @@ def for_loss(
     number = 1.0
     # The compiler can read only some of NumPy's scalars. A scale can do without, as a 0-d tensor.
     if scale is not None and not is_traced_scalar(scale) and not _is_scale_array(scale):
-        scale, number = None, _finite("scale", scale)
-    form, penalty = REDUCTIONS[reduction], _finite("z_loss", z_loss)
-    cap = _softcap(softcap)
+        scale, number = None, finite("scale", scale)
+    penalty, cap = finite("z_loss", z_loss), cap_of(softcap)
     tokens = Tokens(
         target, weight, scale, token_weight, mask, number, cap, form, ignored, smoothing, penalty
     )
@@ -295,9 +310,9 @@ def for_logprobs(
     arguments.check_flag("entropy", entropy)
     number = 1.0
     if is_number(scale):
-        scale, number = None, _finite("scale", scale)
+        scale, number = None, finite("scale", scale)
     form = LOGPROBS_AND_ENTROPY if entropy else LOGPROBS
-    tokens = Tokens(index, None, scale, None, None, number, _softcap(softcap), form, 0, 0.0, 0.0)
+    tokens = Tokens(index, None, scale, None, None, number, cap_of(softcap), form, 0, 0.0, 0.0)
     if ignore_index is not None:
         tokens = tokens._replace(ignore_index=_ignore_index(ignore_index), has_ignored=True)
     return _with_details(tokens, details)

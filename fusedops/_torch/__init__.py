@@ -8,8 +8,22 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 
 from . import shortcuts, special  # noqa: F401  (which registers its operators)
 from .base import hooks
-from .calls import from_head, from_logits, merge_attention, over_slices
+from .calls import (
+    divergence,
+    from_head,
+    from_logits,
+    linear_divergence,
+    merge_attention,
+    over_slices,
+)
 
 hooks.bind(**shortcuts.HOOKS)
 
-__all__ = ["from_head", "from_logits", "merge_attention", "over_slices"]
+__all__ = [
+    "divergence",
+    "from_head",
+    "from_logits",
+    "linear_divergence",
+    "merge_attention",
+    "over_slices",
+]

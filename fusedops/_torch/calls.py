@@ -4,16 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedops._spec.linear import Model
 from fusedops._spec.merge import Parts
 from fusedops._spec.slices import SliceOperator
+from fusedops._spec.soft import Soft, as_tokens
 from fusedops._spec.tokens import Tokens, arrays_of
 
 from .base import outs
 from .base.tensors import is_dtensor
 from .logits.checks import delivered, holds_probabilities
 from .ops.linear import front_end as linear
+from .ops.linear import soft_front_end as linear_soft
 from .ops.merge import front_end as merge
 from .ops.slices import front_end as slices
+from .ops.soft import front_end as soft
 from .ops.tokens import front_end as logits
 
 
@@ -51,14 +55,11 @@ def merge_attention(parts: Parts) -> tuple[Any, ...]:
     return tuple(outs.copied(parts.outs, merged) if out else merged)
 
 
-def _is_split(tokens: Tokens, *operands: Any) -> bool:
-    """PyTorch's own operators take probabilities, on DTensors too."""
-    return is_dtensor(*operands, *arrays_of(tokens)) and not holds_probabilities(tokens)
-
-
 def from_logits(input: Tensor, tokens: Tokens, dtype: Any, check_targets: bool, out: Any) -> Any:
     request = logits.checked(input, tokens, dtype, out)
-    run = _on_mesh().from_logits if _is_split(request.tokens, input) else logits.run
+    if holds_probabilities(request.tokens):
+        return delivered(soft.cross_entropy(*request), tokens, out)
+    run = _on_mesh().from_logits if is_dtensor(input, *arrays_of(request.tokens)) else logits.run
     return delivered(run(request, check_targets), tokens, out)
 
 
@@ -80,5 +81,19 @@ def from_head(
             linear.logits_with_extra_dims(head, tokens), tokens, dtype, check_targets, out
         )
     request = linear.checked(head, limit, tokens, dtype, skip_ignored, out)
-    run = _on_mesh().from_head if _is_split(request.tokens, input, weight, bias) else linear.run
+    if holds_probabilities(request.tokens):
+        return delivered(linear_soft.cross_entropy(request), tokens, out)
+    is_split = is_dtensor(input, weight, bias, *arrays_of(request.tokens))
+    run = _on_mesh().from_head if is_split else linear.run
     return delivered(run(request, check_targets), tokens, out)
+
+
+def divergence(input: Tensor, options: Soft, dtype: Any, out: Any) -> Any:
+    return delivered(soft.divergence(input, options, dtype, out), as_tokens(options), out)
+
+
+def linear_divergence(
+    student: Model, teacher: Model, limit: int, options: Soft, dtype: Any, out: Any
+) -> Any:
+    results = linear_soft.divergence(student, teacher, limit, options, dtype, out)
+    return delivered(results, as_tokens(options), out)

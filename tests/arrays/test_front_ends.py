@@ -165,7 +165,7 @@ def test_what_each_keeps_of_its_own_library():
     assert fusedops.cross_entropy(*args, z_loss=1e39, dtype="float32") == math.inf
     with pytest.raises(ValueError, match="z_loss is"):
         fusedops.cross_entropy(*as_pytorchs(args), z_loss=1e39)
-    for args, error in [([logits, logits / 3], RuntimeError), ([logits[0], index[:1]], ValueError)]:
-        assert fusedops.cross_entropy(*as_pytorchs(args)).item() == pytest.approx(math.log(3))
-        with pytest.raises(error, match="target has"):
-            fusedops.cross_entropy(*args)
+    args = [logits[0], index[:1]]
+    assert fusedops.cross_entropy(*as_pytorchs(args)).item() == pytest.approx(math.log(3))
+    with pytest.raises(ValueError, match="target has"):
+        fusedops.cross_entropy(*args)

@@ -74,6 +74,11 @@ def trainer_of(kind, folder, device="cpu", family="qwen3", lora=None, arguments=
     if kind in ("GRPO", "RLOO"):
         options = {"num_generations": 2, "max_completion_length": 5, "temperature": 0.7, **options}
         arguments["reward_funcs"] = reward
+    if kind == "Distillation":
+        options = {"max_completion_length": 5, "temperature": 0.7, **options}
+        build(family, initializer_range=0.3).save_pretrained(folder / "teacher")
+        arguments["teacher_model"] = str(folder / "teacher")
+        options["teacher_model_init_kwargs"] = {"device_map": None, "dtype": "float32"}
     if lora is not None:
         arguments["peft_config"] = pytest.importorskip("peft").LoraConfig(
             target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM", **lora
@@ -126,7 +131,13 @@ def assert_same_history(ours, theirs, tolerance=2e-4):
 @contextlib.contextmanager
 def fused_throughout():
     fusedops.trl.enable()
-    with mock.patch.object(trl.kernels.ChunkedLogProbFunction, "apply", side_effect=AssertionError):
+    with (
+        mock.patch.object(trl.kernels.ChunkedLogProbFunction, "apply", side_effect=AssertionError),
+        mock.patch(
+            "trl.kernels.chunked_divergence.ChunkedDivergenceFunction.apply",
+            side_effect=AssertionError,
+        ),
+    ):
         yield
     status = fusedops.trl.status()
     assert status.patched and status.fused_calls > STEPS and status.unfused_calls == 0
@@ -144,6 +155,9 @@ SET_UPS = {
     "GRPO with a cap and a bonus": ("GRPO", {"family": "gemma2", "beta": 0.1, "entropy_coef": 0.2}),
     "GRPO with LoRA": ("GRPO", {"lora": {}, "num_iterations": 2}),
     "RLOO": ("RLOO", {}),
+    "Distillation": ("Distillation", {"beta": 1.0}),
+    "Distillation with a cap": ("Distillation", {"family": "gemma2", "beta": 0.5}),
+    "Distillation with LoRA": ("Distillation", {"family": "phi", "lora": {}, "beta": 0.0}),
 }
 
 

@@ -43,7 +43,11 @@ LAYERS = {
     "cuda": ["cuda/ops/*", "cuda/emulator"],
 }
 # The head's steps run the passes over logits.
-BETWEEN_FAMILIES = {("csrc/ops/linear", "csrc/ops/tokens"), ("cuda/ops/linear", "cuda/ops/tokens")}
+BETWEEN_FAMILIES = {
+    ("csrc/ops/linear", "csrc/ops/tokens"),
+    ("csrc/ops/linear", "csrc/ops/soft"),
+    ("cuda/ops/linear", "cuda/ops/tokens"),
+}
 
 
 def layer_of(file):

@@ -37,13 +37,14 @@ def test_example(real_device, example):
     assert "relative difference" in printed and ("the CPU" in printed) == (real_device == "cpu")
 
 
-def test_finetuning_a_pretrained_model():
+@pytest.mark.parametrize("example", ["finetune", "distil"])
+def test_training_a_pretrained_model(example):
     transformers = pytest.importorskip("transformers")
     try:
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
     except OSError:
         pytest.skip("needs distilgpt2 from the Hugging Face Hub")
-    printed = run(sys.executable, "examples/finetune.py", "4", cwd=ROOT, PYTHONPATH=str(ROOT))
+    printed = run(sys.executable, f"examples/{example}.py", "4", cwd=ROOT, PYTHONPATH=str(ROOT))
     assert "relative difference" in printed
 
 

@@ -85,6 +85,8 @@ class Functions(torch.nn.Module):
         stats = fusedops.token_logprobs(output, target, entropy=True)
         logprobs, _, _ = fusedops.linear_token_logprobs(x, self.head, target)
         loss = fusedops.cross_entropy(self.constant, target, reduction="none")
+        loss = loss + fusedops.divergence(x, self.constant, beta=0.5, mask=target > 0)
+        loss = loss + fusedops.linear_divergence(x, self.head, self.constant, self.head.detach())
         return (
             merged
             + stats.entropy

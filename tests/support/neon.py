@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 OPERATORS = [name for name in vars(_C) if hasattr(_C, f"try_{name}")]
 OPERATORS += ["merge_attention_backward", "logsumexp_backward_sums", "softmax_backward_sums"]
-OPERATORS += [name for name in vars(_C) if name.startswith(("tokens_", "linear"))]
+OPERATORS += [name for name in vars(_C) if name.startswith(("tokens_", "linear", "soft_"))]
 MERGE = 1
 
 
@@ -75,8 +75,8 @@ class Server:
             runner(lambda job, *_, kind=kind: self._run(kind, job))
             for kind in range(len(self._job_bytes))
         ]
-        *entries, sums = [ctypes.cast(each, ctypes.c_void_p) for each in self._callbacks]
-        entries += [None, None, sums]  # it has no products and no fused head
+        *entries, sums, soft = [ctypes.cast(each, ctypes.c_void_p) for each in self._callbacks]
+        entries += [None, None, sums, soft]  # it has no products and no fused head
         self._table = (ctypes.c_void_p * len(entries))(*entries)
 
     def _run(self, kind, job):

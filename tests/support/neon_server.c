@@ -5,9 +5,21 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "core/soft/job.h"
 #include "core/sums/job.h"
 
-enum { SLICES, MERGE, TOKENS, COPY, COLUMN_SUMS, GAIN, SUMS, MOST_REGIONS = 4096, PAGE = 4096 };
+enum {
+  SLICES,
+  MERGE,
+  TOKENS,
+  COPY,
+  COLUMN_SUMS,
+  GAIN,
+  SUMS,
+  SOFT,
+  MOST_REGIONS = 4096,
+  PAGE = 4096
+};
 
 static void take(void* into, size_t bytes) {
   if (fread(into, 1, bytes, stdin) != bytes) exit(0);
@@ -23,9 +35,10 @@ static void map_pages(uintptr_t start, size_t bytes) {
 }
 
 int main(void) {
-  printf("%s %zu %zu %zu %zu %zu %zu %zu %zu\n", fo_cpu_instruction_set(0), sizeof(fo_slice_job),
-         sizeof(fo_merge_job), sizeof(fo_token_job), sizeof(fo_copy_job), sizeof(fo_column_sum_job),
-         sizeof(fo_gain_job), sizeof(fo_sum_job), offsetof(fo_merge_job, words));
+  printf("%s %zu %zu %zu %zu %zu %zu %zu %zu %zu\n", fo_cpu_instruction_set(0),
+         sizeof(fo_slice_job), sizeof(fo_merge_job), sizeof(fo_token_job), sizeof(fo_copy_job),
+         sizeof(fo_column_sum_job), sizeof(fo_gain_job), sizeof(fo_sum_job), sizeof(fo_soft_job),
+         offsetof(fo_merge_job, words));
   for (;;) {
     static uint64_t regions[MOST_REGIONS][2];
     uint64_t request[3];  // the kind of job, its address, and the number of regions
@@ -46,6 +59,7 @@ int main(void) {
     if (request[0] == COLUMN_SUMS) fo_cpu_backend.run_column_sums(job, NULL, &error);
     if (request[0] == GAIN) fo_cpu_backend.run_gain(job, NULL, &error);
     if (request[0] == SUMS) fo_cpu_backend.run_sums(job, NULL, NULL, &error);
+    if (request[0] == SOFT) fo_cpu_backend.run_soft(job, NULL, NULL, &error);
     for (uint64_t i = 0; i < request[2]; ++i)
       fwrite((void*)regions[i][0], 1, regions[i][1], stdout);
   }

@@ -87,7 +87,7 @@ def test_errors_have_pytorchs_type(arguments, message):
         ("linear_cross_entropy", (X, W, T), {"max_workspace_bytes": 99}, ValueError, "least 256"),
         ("linear_token_logprobs", (X, W, T), {"max_workspace_bytes": 1e9}, TypeError, "an int"),
         ("linear_token_logprobs", (X.numpy(), W.numpy().T, T.numpy()), {}, RuntimeError, "shape"),
-        ("cross_entropy", (X.numpy(), X.numpy()), {}, RuntimeError, "target has dtype float32"),
+        ("cross_entropy", (X.numpy(), T.numpy() / 1), {}, RuntimeError, "target has dtype float64"),
         ("cross_entropy", (X.numpy(), T.numpy() + 1), {}, IndexError, "out of bounds"),
         ("linear_cross_entropy", (Foreign(X), W, T), {}, TypeError, "as out="),
     ],

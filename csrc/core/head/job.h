@@ -52,6 +52,7 @@ typedef struct {
   uint64_t overflowed;  // the chunk's bands whose E must be made again
   fo_span span;         // of the chunk
   int splits;           // of its pulls
+  int32_t read_rows;    // of E, by the weight's gradient: the chunk's, up to a whole step
   // For smoothing: the sum of the class weights, and of these times the bias.
   float mass, bias_mass;
 } fo_head_status;
@@ -63,7 +64,10 @@ typedef struct {
   int most_bands;
   int first_token, end_token;  // of the range
   bool is_last_range;
-  int64_t index;  // of the chunk, in its range
+  int64_t index;      // of the chunk, in its range
+  fo_matrix targets;  // a column with each token's first index
+  int64_t ignore_index;
+  bool ignores;
   bool is_shard;
   bool has_scales;  // one for each token, in the place of `scale`
   // E is the scores' whole gradient and needs no factor. That takes the stats, and serves what a
@@ -99,6 +103,12 @@ typedef struct {
   const float* weight_mass;    // the weight's rows, summed by their class weights
   float* shares;               // each row's, over its factor
   const float* states_mass;    // the rows of `weighted`, summed by their shares
+
+  // Against soft targets, a few bands of fp32 logits are stored at a time, and E is made from them.
+  fo_matrix stored_logits;
+  int first_band;         // of those, in the chunk. `states` starts there.
+  fo_matrix stored_sums;  // as fo_soft_extras has them, if the logits are the scores
+  float rate;             // one over the temperature
 } fo_head_job;
 
 // How the chunks' parts of a bf16 weight's gradient are added up.

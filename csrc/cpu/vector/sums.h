@@ -20,12 +20,15 @@ INLINE void add_to_sums(lane_sums* state, vec sum) {
   state->lost = CHOOSE(magnitude(total) < INFINITY, lost, SPLAT(0));
 }
 
-// `sum` is against `top`, which is at least the state's maximum.
-INLINE void raise_sums(lane_sums* state, vec top, vec sum) {
-  const vec shrink = exponential(finite_top(state->max) - finite_top(top));
+// `sum` is against `top`, which is at least the state's maximum. Here and below, a term is
+// exp(distance * rate).
+INLINE void raise_at_rate(lane_sums* state, vec top, vec sum, real rate) {
+  const vec shrink = exponential((finite_top(state->max) - finite_top(top)) * rate);
   *state = (lane_sums){top, state->sum * shrink, state->lost * shrink};
   add_to_sums(state, sum);
 }
+
+INLINE void raise_sums(lane_sums* state, vec top, vec sum) { raise_at_rate(state, top, sum, 1); }
 
 INLINE void merge_sums(lane_sums* state, lane_sums other) {
   const vec top = larger(other.max, state->max);
@@ -41,17 +44,21 @@ INLINE void put_in_lane_sums(lane_sums* sums, int lane, lane_sums united) {
 }
 
 // Of one slice that lies along the lanes. Each lane gets the total.
-INLINE lane_sums unite_max_rest(lane_sums own) {
+INLINE lane_sums unite_at_rate(lane_sums own, real rate) {
   const vec top = SPLAT(largest_lane(own.max));
   const vec distance = own.max - finite_top(top);
   const vec sum = own.sum + own.lost;
-  const real others = sum_of_lanes(CHOOSE(distance == 0, sum, (1 + sum) * exponential(distance)));
+  const real others =
+      sum_of_lanes(CHOOSE(distance == 0, sum, (1 + sum) * exponential(distance * rate)));
   const real holders = sum_of_lanes(CHOOSE(distance == 0, SPLAT(1), SPLAT(0)));
   return (lane_sums){top, SPLAT(holders > 1 ? others + (holders - 1) : others), {0}};
 }
 
+INLINE lane_sums unite_max_rest(lane_sums own) { return unite_at_rate(own, 1); }
+
 // Each element meets the largest so far, and the smaller of the two gives a term.
-INLINE void absorb_values(const vec* values, int count, bool is_first, lane_sums* state) {
+INLINE void absorb_at_rate(const vec* values, int count, bool is_first, real rate,
+                           lane_sums* state) {
   vec terms[STRIP];
   vec top = is_first ? SPLAT(-INFINITY) : state->max;
   EACH_VECTOR(k, count) {
@@ -60,12 +67,21 @@ INLINE void absorb_values(const vec* values, int count, bool is_first, lane_sums
   }
   // The first of all meets -inf, and needs no exponential.
   if (is_first) terms[0] = larger(SPLAT(0), terms[0]);
-  exponentials(terms + is_first, count - is_first, finite_top(top), terms + is_first);
+  vec shift = finite_top(top);
+  if (rate != 1) {
+    EACH_VECTOR(k, count - is_first) terms[k + is_first] = (terms[k + is_first] - shift) * rate;
+    shift = SPLAT(0);
+  }
+  exponentials(terms + is_first, count - is_first, shift, terms + is_first);
   if (is_first) {
     *state = (lane_sums){top, sum_of(terms, count), {0}};
   } else {
-    raise_sums(state, top, sum_of(terms, count));
+    raise_at_rate(state, top, sum_of(terms, count), rate);
   }
+}
+
+INLINE void absorb_values(const vec* values, int count, bool is_first, lane_sums* state) {
+  absorb_at_rate(values, count, is_first, 1, state);
 }
 
 #endif

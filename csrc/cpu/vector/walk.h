@@ -118,7 +118,7 @@ static int64_t count_units(const walk* w, int width) {
 }
 
 // Of a walk along. Short slices are finished together, and those that share memory go together.
-static int width_along(const walk* w, int64_t length) {
+OUTLINE int width_along(const walk* w, int64_t length) {
   return lies_across(w->operands) ? LANES : (int)fo_clamp(FO_UNIT_ELEMENTS / length, 1, LANES);
 }
 

@@ -40,6 +40,10 @@ static inline fo_matrix fo_sum_for(fo_arena* a, const fo_tensor* gradient, fo_dt
   return own.dtype == dtype ? own : fo_reserve(a, own.rows, own.columns, dtype);
 }
 
+// workspace.c. The second needs the loop's chunks, or its plan for the fused head.
+fo_chunk_job fo_chunk_job_of(const fo_loop* loop);
+void fo_lay_out_products(fo_arena* a, fo_loop* loop);
+
 // fused_workspace.c: all that the fused route holds for its chunks and for the head.
 void fo_lay_out_fused(fo_arena* a, fo_loop* loop);
 

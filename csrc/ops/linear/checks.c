@@ -3,21 +3,17 @@
 
 #include "ops/linear/loop.h"
 
-static bool require(bool holds, const char* what, fo_error* error) {
-  return holds || fo_fail(error, FO_ERROR_ARGUMENT, "this call is malformed: expected %s", what);
-}
-
 static bool check(const fo_loop* loop, const fo_tensor* tensor, fo_contents contents,
                   const int64_t* shape, int ndim) {
   return !tensor || (fo_check_operand(tensor, loop->call->input, contents, loop->error) &&
                      fo_check_shape(tensor, shape, ndim, loop->error));
 }
 
-static bool check_head(fo_loop* loop) {
+bool fo_check_head(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const fo_tensor* input = call->input;
-  if (!require(input->ndim > 0 && call->weight->ndim == 2 && fo_is_float(call->dtype),
-               "hidden states, a weight of two dims and a float dtype", loop->error)) {
+  if (!fo_require(input->ndim > 0 && call->weight->ndim == 2 && fo_is_float(call->dtype),
+                  "hidden states, a weight of two dims and a float dtype", loop->error)) {
     return false;
   }
   loop->token_dims = input->ndim - 1;
@@ -43,7 +39,7 @@ static bool is_wide(const fo_tensor* tensor) { return tensor && tensor->dtype ==
 static fo_dtype stats_dtype(const fo_linear_call* call) {
   const fo_token_call* tokens = &call->tokens;
   if (tokens->stats) return is_wide(tokens->stats) ? FO_F64 : FO_F32;
-  const bool wide = call->dtype == FO_F64 || call->input->ndim > FO_FEW_DIMS ||
+  const bool wide = call->is_wide || call->dtype == FO_F64 || call->input->ndim > FO_FEW_DIMS ||
                     is_wide(tokens->picked) || is_wide(tokens->class_weight) ||
                     is_wide(tokens->scale) || is_wide(tokens->token_weight);
   return wide ? FO_F64 : FO_F32;
@@ -51,7 +47,7 @@ static fo_dtype stats_dtype(const fo_linear_call* call) {
 
 static bool check_stats(const fo_loop* loop) {
   const fo_tensor* stats = loop->call->tokens.stats;
-  if (!stats) return require(!loop->call->is_backward, "the stats", loop->error);
+  if (!stats) return true;
   int64_t shape[FO_MAX_DIMS] = {stats->ndim > 0 ? stats->shape[0] : 0};
   memcpy(shape + 1, loop->call->input->shape, (size_t)loop->token_dims * sizeof *shape);
   return check(loop, stats, FO_FLOATS, shape, loop->token_dims + 1);
@@ -68,7 +64,7 @@ static bool check_tokens(fo_loop* loop) {
   loop->fields = fo_partial_fields(tokens, loop->picks);
   loop->stats_dtype = stats_dtype(loop->call);
   const int picked_dims = fo_is_reduced(options->form) ? 0 : dims + has_picks;
-  return require(!tokens->mask, "no mask", loop->error) &&
+  return fo_require(!tokens->mask, "no mask", loop->error) &&
          check(loop, tokens->token_weight, FO_FLOATS, shape, dims) &&
          check(loop, tokens->index, FO_INDICES, shape, dims + has_picks) &&
          check(loop, tokens->class_weight, FO_FLOATS, &options->classes, 1) &&
@@ -81,7 +77,7 @@ static bool check_tokens(fo_loop* loop) {
 
 bool fo_check_contiguous(const fo_tensor* written, const fo_tensor* like, fo_error* error) {
   if (!written) return true;
-  if (!require(like != NULL, "an operand for each gradient", error) ||
+  if (!fo_require(like != NULL, "an operand for each gradient", error) ||
       !fo_check_operand(written, like, FO_FLOATS, error) ||
       !fo_check_shape(written, like->shape, like->ndim, error) ||
       !fo_check_writable(written, error)) {
@@ -91,7 +87,7 @@ bool fo_check_contiguous(const fo_tensor* written, const fo_tensor* like, fo_err
   const bool is_contiguous =
       flat.matrix.rows == 0 ||
       (flat.inner_dims == 0 && flat.matrix.row_step == fo_itemsize(written->dtype));
-  return require(is_contiguous, "contiguous gradients", error);
+  return fo_require(is_contiguous, "contiguous gradients", error);
 }
 
 static bool check_gradients(fo_loop* loop) {
@@ -99,8 +95,8 @@ static bool check_gradients(fo_loop* loop) {
   loop->differentiates = call->of_input || call->of_weight || call->of_bias;
   loop->forms = (loop->differentiates || call->of_scale) && !call->is_backward;
   const bool can_form = call->unit && call->unit->dtype == loop->stats_dtype;
-  return require(!loop->forms || can_form, "a unit for the gradients that forward forms",
-                 loop->error) &&
+  return fo_require(!loop->forms || can_form, "a unit for the gradients that forward forms",
+                    loop->error) &&
          check(loop, call->unit, FO_FLOATS, NULL, 0) &&
          fo_check_contiguous(call->of_input, call->input, loop->error) &&
          fo_check_contiguous(call->of_weight, call->weight, loop->error) &&
@@ -127,8 +123,8 @@ static bool check_blocks(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   if (!fo_exchanges_blocks(call)) return true;
   loop->blocks = (fo_blocks){call->block_tokens, loop->tokens, NULL};
-  if (!require(call->block_tokens > 0 && (!call->rows || are_block_ends(loop, call->block_ends)),
-               "blocks that hold each token once", loop->error)) {
+  if (!fo_require(call->block_tokens > 0 && (!call->rows || are_block_ends(loop, call->block_ends)),
+                  "blocks that hold each token once", loop->error)) {
     return false;
   }
   if (call->rows) loop->blocks.ends = (const int64_t*)call->block_ends->data;
@@ -136,8 +132,15 @@ static bool check_blocks(fo_loop* loop) {
 }
 
 bool fo_check_linear_call(fo_loop* loop) {
-  return check_head(loop) && check_rows(loop) && check_tokens(loop) && check_gradients(loop) &&
+  return fo_check_head(loop) && check_rows(loop) && check_tokens(loop) && check_gradients(loop) &&
          check_blocks(loop);
+}
+
+bool fo_check_limit(const fo_loop* loop) {
+  return loop->call->limit >= loop->chunks.bytes_a_token ||
+         fo_fail(loop->error, FO_ERROR_VALUE,
+                 "max_workspace_bytes is %lld: expected at least %lld, which one token needs",
+                 (long long)loop->call->limit, (long long)loop->chunks.bytes_a_token);
 }
 
 bool fo_check_bytes(const fo_tensor* memory, int64_t bytes, const fo_tensor* like,
@@ -146,5 +149,5 @@ bool fo_check_bytes(const fo_tensor* memory, int64_t bytes, const fo_tensor* lik
                     (bytes == 0 || (memory->data && memory->strides[0] == 1)) &&
                     memory->device.kind == like->device.kind &&
                     memory->device.index == like->device.index;
-  return require(fits, "the workspace that it asked for", error);
+  return fo_require(fits, "the workspace that it asked for", error);
 }

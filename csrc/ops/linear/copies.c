@@ -34,6 +34,19 @@ fo_matrix fo_matrix_of(const fo_tensor* tensor) {
   return fo_nested(tensor, 0, tensor->ndim > 0 ? tensor->ndim - 1 : 0).matrix;
 }
 
+const fo_tensor* fo_view_matrix(const fo_loop* loop, const char* name, fo_matrix m, int ndim,
+                                fo_tensor* room) {
+  if (!m.owner) return NULL;
+  *room = (fo_tensor){.name = name,
+                      .data = m.data,
+                      .dtype = m.dtype,
+                      .device = loop->call->input->device,
+                      .ndim = ndim,
+                      .shape = {m.rows, m.columns},
+                      .strides = {m.row_step, m.column_step}};
+  return room;
+}
+
 bool fo_sum_columns(const fo_loop* loop, const fo_column_sum_job* job) {
   const fo_launch launch = fo_start_job(loop);
   return fo_end_job(loop, loop->backend->run_column_sums(job, &launch, loop->error));

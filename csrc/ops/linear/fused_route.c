@@ -19,7 +19,7 @@ bool fo_wants_tile_field(const fo_loop* loop, int field) {
   return !call->is_backward && in_forward[field];
 }
 
-static fo_head_demand demand_of(const fo_loop* loop) {
+fo_head_demand fo_demand_of(const fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   fo_head_demand demand = {
       .tokens = loop->tokens,
@@ -46,11 +46,24 @@ static bool suits_copy_engine(const fo_tensor* weight) {
   return m.dtype != FO_BF16 || (fo_has_dense_rows(m) && is_aligned && m.row_step > 0);
 }
 
+bool fo_has_fused_operands(const fo_loop* loop) {
+  return loop->backend->head && loop->call->dtype == FO_BF16 && loop->stats_dtype == FO_F32 &&
+         suits_copy_engine(loop->call->weight);
+}
+
+bool fo_count_workers(const fo_loop* loop, int* workers) {
+  fo_limits limits;
+  if (!fo_usable_limits(loop->host, loop->backend, loop->call->weight->device.index, &limits,
+                        loop->error))
+    return false;
+  *workers = limits.runs_head && limits.max_cluster > 1 ? limits.multiprocessors / 2 : 0;
+  return true;
+}
+
 // Forward and backward must agree, so it asks nothing that only one of them knows.
 static bool suits_fused_head(const fo_loop* loop) {
-  const fo_head_demand demand = demand_of(loop);
-  return loop->call->dtype == FO_BF16 && loop->stats_dtype == FO_F32 &&
-         suits_copy_engine(loop->call->weight) && fo_head_fits(&demand);
+  const fo_head_demand demand = fo_demand_of(loop);
+  return fo_has_fused_operands(loop) && fo_head_fits(&demand);
 }
 
 // Forward's E must serve backward as it is, against the same shifts.
@@ -61,7 +74,7 @@ static bool can_work_ahead(const fo_loop* loop) {
 
 int64_t fo_kept_bytes(const fo_loop* loop) {
   if (!can_work_ahead(loop) || fo_is_reduced(loop->call->tokens.options.form)) return 0;
-  fo_head_demand demand = demand_of(loop);
+  fo_head_demand demand = fo_demand_of(loop);
   demand.differentiates = true;
   demand.weighted_columns = loop->hidden + FO_FACTOR_COLUMNS;
   return fo_exponentials_bytes(loop->classes, fo_plan_head(&demand).most_bands);
@@ -77,21 +90,15 @@ bool fo_check_work_ahead(const fo_loop* loop) {
 
 bool fo_choose_route(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
-  if (loop->backend->head && suits_fused_head(loop)) {
-    fo_limits limits;
-    if (!fo_usable_limits(loop->host, loop->backend, call->weight->device.index, &limits,
-                          loop->error))
-      return false;
-    loop->fused.plan.workers = limits.multiprocessors / 2;
-    loop->is_fused = limits.runs_head && limits.max_cluster > 1 && loop->fused.plan.workers > 0;
-  }
+  if (suits_fused_head(loop) && !fo_count_workers(loop, &loop->fused.plan.workers)) return false;
+  loop->is_fused = loop->fused.plan.workers > 0;
   if (!loop->is_fused) return true;
   loop->with_every_token = *call;
   loop->with_every_token.rows = NULL;
   loop->call = &loop->with_every_token;
   loop->taken = loop->tokens;
   loop->blocks.ends = NULL;
-  const fo_head_demand demand = demand_of(loop);
+  const fo_head_demand demand = fo_demand_of(loop);
   loop->fused.plan = fo_plan_head(&demand);
   const int64_t kept_bytes = fo_exponentials_bytes(loop->classes, loop->fused.plan.most_bands);
   return !call->kept || fo_check_bytes(call->kept, kept_bytes, call->input, loop->error);

@@ -85,6 +85,8 @@ void fo_lay_out_fused(fo_arena* a, fo_loop* loop) {
       .classes = (int)loop->classes,
       .hidden = (int)loop->hidden,
       .most_bands = fused->plan.most_bands,
+      .ignore_index = tokens->options.ignore_index,
+      .ignores = fo_ignores(&tokens->options),
       .is_shard = call->ranks > 0,
       .has_scales = tokens->scale != NULL,
       .scale = (float)tokens->scale_number,

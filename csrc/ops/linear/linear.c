@@ -5,13 +5,12 @@
 #include "ops/linear/loop.h"
 
 static bool run_chunks(fo_loop* loop, fo_loss_step* loss, bool differentiates) {
-  const fo_linear_callbacks* callbacks = loop->call->callbacks;
   for (fo_chunk chunk = {0, 0}; chunk.start < loop->taken; chunk.start += chunk.count) {
     chunk.count = fo_chunk_end(&loop->chunks, chunk.start) - chunk.start;
     fo_matrix hidden;
-    if (!fo_called_back(loop, callbacks->may_continue(callbacks)) ||
-        !fo_stage_hidden(loop, chunk, &hidden) || !fo_make_logits(loop, hidden) ||
-        !loss(loop, chunk) || (differentiates && !fo_add_gradients(loop, chunk, hidden))) {
+    if (!fo_may_continue(loop) || !fo_stage_hidden(loop, chunk, &hidden) ||
+        !fo_make_logits(loop, hidden) || !loss(loop, chunk) ||
+        (differentiates && !fo_add_gradients(loop, chunk, hidden))) {
       return false;
     }
   }
@@ -50,7 +49,8 @@ static bool run_products(fo_loop* loop) {
 
 static bool run_forward(fo_loop* loop) {
   if (!fo_stage_token_values(loop) || !fo_start_states(loop) ||
-      (loop->forms && !fo_choose_gain(loop))) {
+      (loop->forms &&
+       !fo_choose_gain(loop, loop->call->tokens.class_weight, loop->call->tokens.scale_number))) {
     return false;
   }
   // A rank that can't run a chunk must not leave the others waiting.
@@ -69,12 +69,12 @@ static bool run_backward(fo_loop* loop) {
 static bool open_loop(fo_loop* loop, int64_t* bytes) {
   const fo_linear_call* call = loop->call;
   loop->backend = fo_find_backend(loop->host, call->input->device, loop->error);
-  if (!loop->backend || !fo_check_linear_call(loop) || !fo_choose_route(loop)) return false;
+  if (!loop->backend ||
+      !fo_require(!call->is_backward || call->tokens.stats, "the stats", loop->error) ||
+      !fo_check_linear_call(loop) || !fo_choose_route(loop))
+    return false;
   *bytes = fo_lay_out(loop);
-  return call->ranks > 0 || !is_short_of_workspace(loop) ||
-         fo_fail(loop->error, FO_ERROR_VALUE,
-                 "max_workspace_bytes is %lld: expected at least %lld, which one token needs",
-                 (long long)call->limit, (long long)loop->chunks.bytes_a_token);
+  return call->ranks > 0 || fo_check_limit(loop);
 }
 
 bool fo_linear_workspace(const fo_linear_call* call, fo_linear_needs* needs, fo_host* host,

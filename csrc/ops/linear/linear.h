@@ -30,6 +30,7 @@ typedef struct {
   fo_dtype dtype;           // of the products
   bool tf32;
   bool unrounded;         // 16-bit products give fp32 logits
+  bool is_wide;           // the loss's arithmetic is fp64, whatever the dtypes here
   bool takes_any_weight;  // `multiply` does: and any bias, whatever their dtypes and strides
   int64_t limit;          // in bytes, for what grows with a chunk
 

@@ -99,6 +99,11 @@ static inline bool fo_called_back(const fo_loop* loop, bool succeeded) {
   return succeeded || fo_fail(loop->error, FO_ERROR_HOST, "a callback failed");
 }
 
+// Asked before each chunk.
+static inline bool fo_may_continue(const fo_loop* loop) {
+  return fo_called_back(loop, loop->call->callbacks->may_continue(loop->call->callbacks));
+}
+
 // Whether ranks exchange the states in blocks, and not all at once.
 static inline bool fo_exchanges_blocks(const fo_linear_call* call) {
   return call->ranks > 0 && !call->is_backward && fo_is_reduced(call->tokens.options.form);
@@ -127,8 +132,10 @@ static inline bool fo_zeroes_ignored(const fo_loop* loop) {
          loop->picks > 0 && !call->rows;
 }
 
-// checks.c. The first sets the loop's sizes.
+// checks.c. The first two set the loop's sizes.
 bool fo_check_linear_call(fo_loop* loop);
+bool fo_check_head(fo_loop* loop);
+bool fo_check_limit(const fo_loop* loop);
 bool fo_check_bytes(const fo_tensor* memory, int64_t bytes, const fo_tensor* like, fo_error* error);
 bool fo_check_contiguous(const fo_tensor* written, const fo_tensor* like, fo_error* error);
 
@@ -141,6 +148,9 @@ int64_t fo_lay_out(fo_loop* loop);
 fo_nested_matrix fo_nested(const fo_tensor* tensor, int first, int dims);
 // A tensor of up to two dims, or a contiguous one. Its last dim is the columns.
 fo_matrix fo_matrix_of(const fo_tensor* tensor);
+// With no dims it is one number, and with one dim a column. Null for a matrix that is absent.
+const fo_tensor* fo_view_matrix(const fo_loop* loop, const char* name, fo_matrix m, int ndim,
+                                fo_tensor* room);
 bool fo_sum_columns(const fo_loop* loop, const fo_column_sum_job* job);
 bool fo_run_copy(const fo_loop* loop, const fo_copy_job* job);
 bool fo_copy(const fo_loop* loop, fo_matrix from, fo_matrix to);  // nothing, if they are the same
@@ -170,11 +180,15 @@ bool fo_merge_ranks(fo_loop* loop, fo_chunk chunk, fo_matrix stats);
 // For the fused head. The second has the stats that were merged into `chunk_stats`.
 bool fo_describe_all_tokens(const fo_loop* loop, fo_token_job* job);
 bool fo_describe_merged_tokens(const fo_loop* loop, fo_token_job* job);
-bool fo_choose_gain(const fo_loop* loop);
+// `scale` and the class weights bound the logits' gradient. A mean's divisor sums the second.
+bool fo_choose_gain(const fo_loop* loop, const fo_tensor* class_weight, double scale);
 bool fo_finish_results(const fo_loop* loop);
 
 // fused_route.c
 bool fo_choose_route(fo_loop* loop);
+bool fo_has_fused_operands(const fo_loop* loop);
+bool fo_count_workers(const fo_loop* loop, int* workers);  // 0 if the device has no fused head
+fo_head_demand fo_demand_of(const fo_loop* loop);
 bool fo_wants_tile_field(const fo_loop* loop, int field);  // of those that describe the scores
 // Smoothing is then no longer linear in the weight.
 bool fo_smooths_under_cap(const fo_loop* loop);
@@ -183,6 +197,13 @@ bool fo_check_work_ahead(const fo_loop* loop);
 
 // fused.c, which takes the place of the staged head, the products and the passes over logits.
 bool fo_run_fused(fo_loop* loop);
+fo_head fo_head_of(const fo_loop* loop);
+bool fo_run_head_step(const fo_loop* loop, fo_head_step* step, const fo_head* head);
+bool fo_run_head_product(const fo_loop* loop, fo_head_step* step, const fo_head* head,
+                         fo_matrix left);
+bool fo_stage_fused_head(const fo_loop* loop);
+bool fo_add_fused_gradients(const fo_loop* loop, const fo_head* head, fo_head_step* finish_rows);
+bool fo_complete_fused_gradients(const fo_loop* loop);
 
 // exchange.c
 bool fo_start_states(const fo_loop* loop);

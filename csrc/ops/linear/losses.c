@@ -8,7 +8,7 @@ typedef struct {
   const fo_loop* loop;
   fo_token_call call;
   int viewed;
-  fo_tensor views[16];
+  fo_tensor views[20];
 } pass;
 
 static fo_tensor* add_view(pass* p, fo_tensor tensor) {
@@ -17,15 +17,8 @@ static fo_tensor* add_view(pass* p, fo_tensor tensor) {
   return &p->views[p->viewed++];
 }
 
-// With no dims it is one number, and with one dim a column.
 static const fo_tensor* view(pass* p, const char* name, fo_matrix m, int ndim) {
-  if (!m.owner) return NULL;
-  return add_view(p, (fo_tensor){.name = name,
-                                 .data = m.data,
-                                 .dtype = m.dtype,
-                                 .ndim = ndim,
-                                 .shape = {m.rows, m.columns},
-                                 .strides = {m.row_step, m.column_step}});
+  return fo_view_matrix(p->loop, name, m, ndim, &p->views[p->viewed++]);
 }
 
 // (ranges, fields, tokens)
@@ -77,7 +70,7 @@ static void add_gain(pass* p) {
   p->call.divisor = view(p, "divisor", fo_columns_of(p->loop->gain, FO_DIVISOR, 1), 0);
 }
 
-bool fo_choose_gain(const fo_loop* loop) {
+bool fo_choose_gain(const fo_loop* loop, const fo_tensor* class_weight, double scale) {
   const fo_token_call* tokens = &loop->call->tokens;
   fo_gain_job job = {.targets = loop->index,
                      .token_weights = loop->token_weight,
@@ -85,12 +78,12 @@ bool fo_choose_gain(const fo_loop* loop) {
                      .ignore_index = tokens->options.ignore_index,
                      .averages = fo_traits_of(tokens->options.form).averages,
                      .lifts = loop->call->dtype == FO_F16,
-                     .scale = fabs(tokens->scale_number),
+                     .scale = fabs(scale),
                      .z_loss = fabs(tokens->options.z_loss),
                      .numbers = loop->gain,
                      .unit = fo_matrix_of(loop->call->unit)};
   if (tokens->options.classes > 0) {
-    job.class_weight = fo_transposed(fo_matrix_of(tokens->class_weight));
+    job.class_weight = fo_transposed(fo_matrix_of(class_weight));
   }
   const fo_launch launch = fo_start_job(loop);
   return fo_end_job(loop, loop->backend->run_gain(&job, &launch, loop->error));

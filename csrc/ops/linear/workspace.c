@@ -18,7 +18,7 @@ static fo_dtype logits_dtype(const fo_linear_call* call) {
   return call->unrounded ? written_dtype(call, FO_F32) : call->dtype;
 }
 
-static fo_chunk_job chunk_job(const fo_loop* loop) {
+fo_chunk_job fo_chunk_job_of(const fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   const bool converts =
       call->of_input && written_dtype(call, input_sum_dtype(call)) != input_sum_dtype(call);
@@ -36,22 +36,23 @@ static fo_chunk_job chunk_job(const fo_loop* loop) {
       .blocks = fo_exchanges_blocks(call) && loop->forms ? &loop->blocks : NULL};
 }
 
-static void lay_out_chunk(fo_arena* a, fo_loop* loop, const fo_chunk_job* job) {
+static void lay_out_chunk(fo_arena* a, fo_loop* loop) {
+  const fo_chunk_job job = fo_chunk_job_of(loop);
   const fo_linear_call* call = loop->call;
   const int64_t size = loop->chunks.size;
   if (call->rows || loop->input.inner_dims > 0 || !fo_is_dense(loop->input.matrix) ||
       call->input->dtype != call->dtype || fo_zeroes_ignored(loop)) {
     loop->staged_hidden = fo_reserve_padded(a, size, loop->hidden, call->dtype);
   }
-  const int64_t pitch = fo_padded(loop->classes, job->itemsize);
+  const int64_t pitch = fo_padded(loop->classes, job.itemsize);
   loop->logits = loop->gradient =
       fo_reserve_pitched(a, size, loop->classes, pitch, logits_dtype(call));
-  if (job->keeps_logits) loop->gradient = fo_reserve_padded(a, size, loop->classes, call->dtype);
-  if (job->stages_input_gradient) {
+  if (job.keeps_logits) loop->gradient = fo_reserve_padded(a, size, loop->classes, call->dtype);
+  if (job.stages_input_gradient) {
     const fo_dtype dtype = written_dtype(call, input_sum_dtype(call));
     loop->staged_input_gradient = fo_reserve(a, size, loop->hidden, dtype);
   }
-  if (loop->backend->run_product) {
+  if (loop->backend->run_product && !loop->product_scratch.owner) {
     loop->product_scratch = fo_reserve(a, 1, loop->chunks.product_bytes, FO_BOOL);
   }
 }
@@ -143,21 +144,26 @@ static void lay_out_forward(fo_arena* a, fo_loop* loop) {
   loop->chunk_losses = fo_reserve(a, size, 1, dtype);
 }
 
+void fo_lay_out_products(fo_arena* a, fo_loop* loop) {
+  const fo_linear_call* call = loop->call;
+  loop->input = fo_nested(call->input, 0, loop->token_dims);
+  loop->rows = fo_transposed(fo_matrix_of(call->rows));
+  if (call->of_input) loop->input_sum = fo_sum_for(a, call->of_input, input_sum_dtype(call));
+  if (loop->is_fused) {
+    fo_lay_out_fused(a, loop);
+  } else {
+    lay_out_chunk(a, loop);
+    lay_out_sums(a, loop);
+    lay_out_head(a, loop);
+  }
+}
+
 int64_t fo_lay_out(fo_loop* loop) {
   const fo_linear_call* call = loop->call;
   fo_arena a = {loop->workspace, 0};
-  loop->input = fo_nested(call->input, 0, loop->token_dims);
-  if (call->of_input) loop->input_sum = fo_sum_for(&a, call->of_input, input_sum_dtype(call));
-  if (loop->is_fused) {
-    fo_lay_out_fused(&a, loop);
-  } else {
-    const fo_chunk_job job = chunk_job(loop);
-    loop->chunks = fo_plan_chunks(&job);
-    lay_out_chunk(&a, loop, &job);
-    lay_out_sums(&a, loop);
-    lay_out_head(&a, loop);
-  }
-  loop->rows = fo_transposed(fo_matrix_of(call->rows));
+  const fo_chunk_job job = fo_chunk_job_of(loop);
+  if (!loop->is_fused) loop->chunks = fo_plan_chunks(&job);
+  fo_lay_out_products(&a, loop);
   loop->index = token_values(&a, loop, call->tokens.index);
   loop->scale = token_values(&a, loop, call->tokens.scale);
   loop->token_weight = token_values(&a, loop, call->tokens.token_weight);

@@ -1,8 +1,5 @@
 #include "ops/tokens/job.h"
 
-#include <float.h>
-#include <math.h>
-
 #include "ops/checks.h"
 #include "plan/plan.h"
 
@@ -28,10 +25,6 @@ typedef struct {
   int64_t shape[FO_MAX_DIMS];
   fo_dim dims[FO_MAX_DIMS];
 } frame;
-
-static bool require(bool holds, const char* what, fo_error* error) {
-  return holds || fo_fail(error, FO_ERROR_ARGUMENT, "this call is malformed: expected %s", what);
-}
 
 static bool is_written(const pass_call* call, int operand) {
   if (operand == FO_TOKEN_STATS) return call->pass.sums || call->pass.merges;
@@ -118,8 +111,8 @@ static bool place_input(const pass_call* call, frame* f, fo_token_job* job, fo_e
   const fo_tensor* input = call->given->logits;
   const bool finishes = call->pass.merges;
   f->token_dims = input->ndim - (finishes ? 2 : 1);
-  if (!require(call->given->dim >= 0 && call->given->dim <= f->token_dims, "a dim of classes",
-               error)) {
+  if (!fo_require(call->given->dim >= 0 && call->given->dim <= f->token_dims, "a dim of classes",
+                  error)) {
     return false;
   }
   for (int d = 0; d <= f->token_dims; ++d) {
@@ -133,8 +126,9 @@ static bool place_input(const pass_call* call, frame* f, fo_token_job* job, fo_e
   job->extras.index_step = has_picks ? index->strides[f->token_dims] : 0;
   job->extras.field_step = finishes ? input->strides[1] : 0;
   return place(f, index, FO_INDEX, -1, has_picks ? job->extras.picks : -1, error) &&
-         require(!finishes || input->shape[1] == fo_partial_fields(call->given, job->extras.picks),
-                 "a partial state's fields", error);
+         fo_require(
+             !finishes || input->shape[1] == fo_partial_fields(call->given, job->extras.picks),
+             "a partial state's fields", error);
 }
 
 static bool place_picked(const pass_call* call, frame* f, fo_token_job* job, fo_error* error) {
@@ -176,7 +170,7 @@ static bool place_mask(const pass_call* call, frame* f, fo_error* error) {
     fits = mask->shape[own] == f->shape[d];
     f->dims[d].stride[FO_CLASS_MASK] = mask->strides[own];
   }
-  return require(fits, "a mask that broadcasts to the logits", error);
+  return fo_require(fits, "a mask that broadcasts to the logits", error);
 }
 
 static int64_t stats_fields(const pass_call* call, const fo_token_job* job) {
@@ -245,24 +239,10 @@ static bool take_operands(const pass_call* call, fo_operands* operands, fo_error
   return true;
 }
 
-static bool check_fits_fp32(const char* name, double number, double least, double most,
-                            fo_error* error) {
-  return number == 0 || (fabs(number) >= least && fabs(number) <= most) ||
-         fo_fail(error, FO_ERROR_VALUE,
-                 "%s is %g: expected a size from %g to %g, or float64 logits", name, number, least,
-                 most);
-}
-
-// A cap's reciprocal must fit too.
 static bool check_numbers(const pass_call* call, bool wide, fo_error* error) {
-  const double softcap = call->given->options.softcap;
-  if (wide) {
-    return softcap == 0 || softcap >= DBL_MIN ||
-           fo_fail(error, FO_ERROR_VALUE, "softcap is %g: expected %g or more", softcap, DBL_MIN);
-  }
-  return check_fits_fp32("softcap", softcap, FLT_MIN, FLT_MAX, error) &&
-         check_fits_fp32("scale", call->given->scale_number, 0, FLT_MAX, error) &&
-         check_fits_fp32("z_loss", call->given->options.z_loss, 0, FLT_MAX, error);
+  return fo_check_invertible("softcap", call->given->options.softcap, wide, error) &&
+         fo_check_factor("scale", call->given->scale_number, wide, error) &&
+         fo_check_factor("z_loss", call->given->options.z_loss, wide, error);
 }
 
 static bool check_number_dtype(const pass_call* call, const fo_tensor* tensor, bool wide,
@@ -271,29 +251,15 @@ static bool check_number_dtype(const pass_call* call, const fo_tensor* tensor, b
          fo_check_stats_dtype(tensor, wide, error);
 }
 
-// Kernels find its elements by the stats' addresses, so it needs no operand of its own.
-static bool take_like_stats(const pass_call* call, const frame* f, const fo_tensor* tensor,
-                            bool holds_classes, bool wide, char** data, fo_error* error) {
+static bool take_like_stats(const pass_call* call, const fo_tensor* tensor, bool holds_classes,
+                            char** data, fo_error* error) {
   if (!tensor) return true;
-  const bool has_dtype = holds_classes
-                             ? fo_check_operand(tensor, call->given->logits, FO_INDICES, error) &&
-                                   require(tensor->dtype == FO_I64, "int64 for classes", error)
-                             : check_number_dtype(call, tensor, wide, error);
-  if (!has_dtype || !fo_check_shape(tensor, f->shape, f->token_dims, error) ||
-      !check_destination(call, tensor, false, error)) {
-    return false;
-  }
   *data = tensor->data;
-  const int64_t ratio = holds_classes && !wide ? 2 : 1;
-  bool like_stats = call->given->stats != NULL;
-  for (int d = 0; !fo_is_empty(tensor) && d < f->token_dims; ++d) {
-    like_stats &=
-        f->shape[d] == 1 || tensor->strides[d] == f->dims[d].stride[FO_TOKEN_STATS] * ratio;
-  }
-  return require(like_stats, "details and the scale's gradient laid out as the stats", error);
+  return fo_check_like_stats(tensor, call->given->stats, holds_classes, error) &&
+         check_destination(call, tensor, false, error);
 }
 
-static bool take_extras(const pass_call* call, const frame* f, fo_token_job* job, fo_error* error) {
+static bool take_extras(const pass_call* call, fo_token_job* job, fo_error* error) {
   const fo_token_call* given = call->given;
   const bool wide = job->operands.wide;
   fo_token_extras* extras = &job->extras;
@@ -305,13 +271,12 @@ static bool take_extras(const pass_call* call, const frame* f, fo_token_job* job
     }
   }
   for (int place = 0; given->options.details != 0 && place < FO_DETAILS; ++place) {
-    if (!take_like_stats(call, f, given->details[place], place == FO_ARGMAX_PLACE, wide,
+    if (!take_like_stats(call, given->details[place], place == FO_ARGMAX_PLACE,
                          &extras->details[place], error)) {
       return false;
     }
   }
-  return take_like_stats(call, f, given->scale_gradient, false, wide, &extras->scale_gradient,
-                         error);
+  return take_like_stats(call, given->scale_gradient, false, &extras->scale_gradient, error);
 }
 
 static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error) {
@@ -325,7 +290,7 @@ static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error)
       .counts_classes = counts_classes(call->given),
       .describes = describes(call->given) && (call->pass.sums || call->pass.merges)};
   frame f;
-  if (!require(has_what_it_needs(call), "the pass's operands", error) ||
+  if (!fo_require(has_what_it_needs(call), "the pass's operands", error) ||
       !take_operands(call, &job->operands, error) ||
       !check_numbers(call, job->operands.wide, error) || !place_input(call, &f, job, error)) {
     return false;
@@ -333,8 +298,8 @@ static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error)
   const double scale = call->given->scale_number;
   job->scale = job->operands.wide ? scale : (float)scale;
   const int64_t width = call->pass.merges ? 0 : f.shape[f.token_dims];
-  if (!require(options->first_class >= 0 && options->first_class <= options->classes - width,
-               "logits within the vocabulary", error)) {
+  if (!fo_require(options->first_class >= 0 && options->first_class <= options->classes - width,
+                  "logits within the vocabulary", error)) {
     return false;
   }
   for (int operand = 0; operand < FO_TOKEN_OPERANDS; ++operand) {
@@ -348,7 +313,7 @@ static bool build_job(const pass_call* call, fo_token_job* job, fo_error* error)
   }
   fo_build_layout(&job->operands.layout, &FAMILY, f.dims, f.token_dims + 1,
                   (uint64_t)1 << f.token_dims);
-  return take_extras(call, &f, job, error);
+  return take_extras(call, job, error);
 }
 
 bool fo_build_token_job(const fo_token_pass* pass, const fo_token_call* given, bool is_run,

@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "device/team.cuh"
+#include "skeletons/totals.cuh"
 
 namespace fo {
 
@@ -112,16 +112,9 @@ FO_DEVICE bool join_token_team(const TokenParams<Real>& p, const Seat& seat,
 }
 
 template <class Real>
-using Total = Array<Real, 2>;
-
-// For a mean or a sum. `holders` spans the threads whose totals count, and all of them must call.
-template <class Real>
 FO_DEVICE void leave_total(const TokenParams<Real>& p, int64_t slot, const Team& holders,
                            const typename Rules<Real>::fo_token_total& own) {
-  if (!p.rules.extras.total) return;
-  const Real loss = holders.all_reduce(own.loss, Add());
-  const Total<Real> total = {{loss, holders.all_reduce(own.weight, Add())}};
-  if (threadIdx.x == 0) store(p.totals + slot * sizeof total, total);
+  if (p.rules.extras.total) leave_total(p.totals, slot, holders, own.loss, own.weight);
 }
 
 }  // namespace fo

@@ -1,7 +1,7 @@
 """Refuses a TRL whose head is not the one that fusedops stands in for. Its names are private."""
 
 import contextlib
-import importlib
+import importlib.util
 import inspect
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fusedops._spec.linear import DEFAULT_WORKSPACE_BYTES
 
-from .hooks import HEAD, Hooks, Trl
+from . import divergence
+from .hooks import DIVERGENCE, HEAD, Hooks, Trl
 from .logprobs import OUTPUTS, PADDING, Call, Scores
 
 TESTED = "1.20"
@@ -79,7 +80,34 @@ def _compare(trl: Trl, softcap: float | None, extras: tuple[str, ...]) -> None:
             raise _Mismatch(f"its {name} differs")
 
 
-def _check(trl: Trl) -> None:
+def _distilled(function: Any, beta: float) -> list[Tensor]:
+    shapes = (2, 4, HIDDEN), (2, 4, 5), (CLASSES, HIDDEN), (CLASSES, 5), (CLASSES,), (CLASSES,)
+    *operands, bias, teacher_bias = [_fixed(*each, seed=seed) for seed, each in enumerate(shapes)]
+    leaves = [each.requires_grad_() for each in (*operands[::2], bias)]
+    numbers = 0.6, 0.9, 3.0, 4.0, 0.7
+    results = function(*operands, _fixed(2, 4) > 0, beta, None, bias, teacher_bias, *numbers)
+    return [*results, *torch.autograd.grad(results[0], leaves)]
+
+
+def _distillation() -> Any:
+    """Another TRL's DistillationTrainer is left as it is, and then reported as unfused."""
+    name = "trl.trainer.distillation_trainer"
+    module = importlib.util.find_spec(name) and importlib.import_module(name)
+    theirs = getattr(module, DIVERGENCE, None)
+    if theirs is None or tuple(inspect.signature(theirs).parameters) != divergence.Call._fields:
+        return None
+
+    def ours(*arguments: Any) -> Any:
+        return divergence.losses(divergence.Call(*arguments), DEFAULT_WORKSPACE_BYTES)
+
+    for beta in (0.0, 0.3, 1.0):
+        pairs = zip(_distilled(ours, beta), _distilled(theirs, beta), strict=True)
+        if not all(found.allclose(wanted, TOLERANCE, TOLERANCE) for found, wanted in pairs):
+            return None
+    return module
+
+
+def _checked(trl: Trl) -> Trl:
     parameters = list(inspect.signature(getattr(trl.utils, HEAD).forward).parameters)[1:]
     if parameters != list(Call._fields):
         raise _Mismatch(f"its head takes ({', '.join(parameters)})")
@@ -96,16 +124,17 @@ def _check(trl: Trl) -> None:
         _compare(trl, None, ())
         _compare(trl, 3.0, ("score_ids",))
         _compare(trl, 3.0, ("support_ids", "score_ids"))
+        return trl._replace(distillation=_distillation())
 
 
 def checked_trl() -> Trl:
     version = importlib.import_module("trl").__version__
     utils = importlib.import_module("trl.trainer.utils")
     try:
-        trl = Trl(utils, importlib.import_module("trl.trainer.base_trainer")._BaseTrainer)
-        _check(trl)
+        return _checked(
+            Trl(utils, importlib.import_module("trl.trainer.base_trainer")._BaseTrainer)
+        )
     except Exception as error:
         cause = error if isinstance(error, _Mismatch) else f"its check raised {error!r}"
         message = f"TRL is {version}, and {cause}: expected a head like TRL {TESTED}'s"
         raise RuntimeError(" ".join(message.split())) from error
-    return trl

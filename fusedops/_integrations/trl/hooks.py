@@ -12,15 +12,18 @@ import torch
 
 from fusedops._integrations.status import Status
 
-from . import logprobs
+from . import divergence, logprobs
 
 # The private names in trl.trainer.utils that are replaced.
 HEAD, DROPS_IGNORED = "_ChunkedLogProbFunction", "_use_triton"
+# And the one in trl.trainer.distillation_trainer.
+DIVERGENCE = "_chunked_divergence_loss"
 
 
 class Trl(NamedTuple):
     utils: Any  # the module with the one call of the head that the trainers share
     base_trainer: Any  # the class
+    distillation: Any = None  # the module, if it has the function that fusedops stands in for
 
 
 def _why_logits_were_built(trainer: Any, has_called_head: bool) -> str:
@@ -47,6 +50,11 @@ class Hooks:
             (trl.utils, DROPS_IGNORED, lambda on: on.type == "cpu" or drops_ignored(on)),
             (trl.base_trainer, "train", self._watched_train(trl.base_trainer.train)),
         ]
+        if trl.distillation is not None:
+            stock = getattr(trl.distillation, DIVERGENCE)
+            replacements.append(
+                (trl.distillation, DIVERGENCE, functools.partial(self._distil, stock))
+            )
         self._undo = contextlib.ExitStack()
         for owner, name, replacement in replacements:
             self._undo.enter_context(mock.patch.object(owner, name, replacement))
@@ -61,15 +69,24 @@ class Hooks:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def apply(self, *arguments: Any) -> Any:
         call = logprobs.Call(*arguments)
+        return self._run(call, logprobs.obstacle(call), logprobs.scores, self._stock_head.apply)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _distil(self, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        call = divergence.gathered(divergence.Call(*arguments, **keywords))
+        return self._run(call, divergence.obstacle(call), divergence.losses, stock)
+
+    def _run(
+        self, call: Any, obstacle: str | None, fused: Callable[..., Any], stock: Callable[..., Any]
+    ) -> Any:
         self._calls_with_gradient += torch.is_grad_enabled()
-        reason = logprobs.obstacle(call)
-        if reason is not None:
-            self._count_unfused(reason)
-            return self._stock_head.apply(*arguments)
-        scores = logprobs.scores(call, self._workspace_bytes)
+        if obstacle is not None:
+            self._count_unfused(obstacle)
+            return stock(*call)
+        results = fused(call, self._workspace_bytes)
         with self._lock:
             self._status = self._status._replace(fused_calls=self._status.fused_calls + 1)
-        return scores
+        return results
 
     def _count_unfused(self, reason: str) -> None:
         with self._lock:

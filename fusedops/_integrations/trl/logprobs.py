@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fusedops._api.slices import logsumexp
 from fusedops._api.tokens import linear_token_logprobs
-from fusedops._torch.base import tensors
+
+from . import heads
 
 PADDING = -1
 DETAILS = {"log_sum_sq_probs": "log_sum_sq_probs", "mean_logits": "mean_logit", "is_top1": "argmax"}
@@ -43,16 +44,8 @@ class Scores(NamedTuple):
 
 def obstacle(call: Call) -> str | None:
     """Why the call has to stay on TRL's own head."""
-    operands = {"input": call.hidden, "weight": call.weight, "bias": call.bias}
-    given = {name: each for name, each in operands.items() if each is not None}
-    for name, each in given.items():
-        if type(each) not in (Tensor, torch.nn.Parameter):
-            return f"the head's {name} is a {type(each).__name__}, not a plain tensor"
-        if not tensors.has_kernel([each]):
-            return f"the head's {name} is {each.dtype} on {each.device.type}, which has no kernel"
-    # ZeRO-3 frees the weight after forward, and only TRL's backward gathers it again.
-    if hasattr(call.weight, "ds_id") and tensors.needs_gradient(list(given.values())):
-        return "the head is partitioned by DeepSpeed's ZeRO-3; ZeRO-2 and FSDP are fused"
+    if reason := heads.obstacle(call.hidden, call.weight, call.bias):
+        return reason
     unknown = [name for name in call.outputs if name not in OUTPUTS]
     return f"the trainer asks for {unknown[0]!r}, which is unknown here" if unknown else None
 
@@ -82,9 +75,8 @@ def _from_columns(
 
 
 def scores(call: Call, workspace_bytes: int) -> Scores:
-    hidden, weight, bias, targets = call[:4]
-    if not torch.is_autocast_enabled(hidden.device.type):
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+    hidden, targets = call.hidden, call.targets
+    weight, bias = heads.beside(hidden, call.weight, call.bias)
 
     # One index a token takes the fewest products, so there are columns only on demand.
     index, has_columns = targets, call.support_ids is not None or call.score_ids is not None

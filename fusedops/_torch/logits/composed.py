@@ -29,7 +29,7 @@ def _sum_of_shards(local: Tensor, tokens: Tokens) -> Any:
     return local if tokens.group is None else summed(local, tokens.group)
 
 
-def _with_classes_last(logits: Tensor, dim: int, tokens: Tokens) -> tuple[Tensor, Tokens]:
+def with_classes_last(logits: Tensor, dim: int, tokens: Tokens) -> tuple[Tensor, Tokens]:
     if tokens.mask is not None:
         tokens = tokens._replace(mask=tokens.mask.expand(logits.shape).movedim(dim, -1))
     return logits.movedim(dim, -1), tokens
@@ -45,14 +45,14 @@ def _counted(tokens: Tokens, token_dims: int) -> Tensor | None:
     return (index[..., :1] != tokens.ignore_index).all(-1)
 
 
-def _kept(values: Tensor, where: Tensor | None) -> Tensor:
+def kept(values: Tensor, where: Tensor | None) -> Tensor:
     """`where` lacks the values' last dim, or else has their shape."""
     if where is None:
         return values
     return torch.where(where if where.ndim == values.ndim else where[..., None], values, 0)
 
 
-def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
+def scores_of(logits: Tensor, tokens: Tokens) -> Tensor:
     check_range(tokens, logits.dtype == torch.float64)
     if tokens.mask is not None:
         logits = torch.where(tokens.mask, logits, -math.inf)
@@ -68,7 +68,7 @@ def _scores(logits: Tensor, tokens: Tokens) -> Tensor:
     return torch.where(absent, -math.inf, scores)
 
 
-def _log_softmax(sums: Exponentials) -> Tensor:
+def log_softmax(sums: Exponentials) -> Tensor:
     return (sums.exponents - sums.log_total()) * sums.defined()
 
 
@@ -76,7 +76,7 @@ def _logprobs_and_lse(scores: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
     group = tokens.group
     if group is None:
         sums = Exponentials(scores, [-1])
-        return _log_softmax(sums), sums.lse().squeeze(-1)
+        return log_softmax(sums), sums.lse().squeeze(-1)
     values = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf)  # if it has none
     top = gathered(values.amax(-1), group).amax(0)[..., None]
     # A score above all others stays out of the sum, and the others are taken against it. Then
@@ -147,7 +147,7 @@ def _argmax(scores: Tensor, tokens: Tokens) -> Tensor:
     return torch.where(best < best.amax(0), 2**63 - 1, gathered(own, tokens.group)).amin(0)
 
 
-def _details(
+def described(
     scores: Tensor, logprobs: Tensor, counted: Tensor | None, tokens: Tokens
 ) -> dict[str, Tensor]:
     scores, logprobs = scores.detach(), logprobs.detach()
@@ -157,7 +157,7 @@ def _details(
         "log_sum_sq_probs": lambda: _sum_of_shards((2 * logprobs).exp().sum(-1), tokens).log(),
         "entropy_detail": lambda: _entropy(logprobs, tokens),
     }
-    return {field: _kept(formulas[field](), counted) for field in detail_fields(tokens)}
+    return {field: kept(formulas[field](), counted) for field in detail_fields(tokens)}
 
 
 def _losses(logprobs: Tensor, lse: Tensor, counted: Tensor | None, tokens: Tokens) -> Tensor:
@@ -165,62 +165,36 @@ def _losses(logprobs: Tensor, lse: Tensor, counted: Tensor | None, tokens: Token
     if tokens.weight is not None:
         vocabulary = Vocabulary(tokens, width)
         weighted = weighted * vocabulary.weight[vocabulary.first :][:width]
-    target = _kept(tokens.indices, counted)
+    target = kept(tokens.indices, counted)
     losses = (tokens.smoothing - 1) * _picked(weighted, target[..., None], tokens)[..., 0]
     if tokens.smoothing:
-        spread = _sum_of_shards(_kept(weighted, tokens.mask).sum(-1), tokens)
+        spread = _sum_of_shards(kept(weighted, tokens.mask).sum(-1), tokens)
         losses = losses - tokens.smoothing * spread / _classes(logprobs, tokens)
     if tokens.z_loss:
         losses = losses + tokens.z_loss * lse**2
-    losses = _kept(losses, counted)
-    return losses if tokens.token_weight is None else losses * _kept(tokens.token_weight, counted)
+    losses = kept(losses, counted)
+    return losses if tokens.token_weight is None else losses * kept(tokens.token_weight, counted)
 
 
 def results(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Results:
-    logits, tokens = _with_classes_last(logits.to(working_dtype(dtype, logits)), dim, tokens)
+    logits, tokens = with_classes_last(logits.to(working_dtype(dtype, logits)), dim, tokens)
     counted, index = _counted(tokens, logits.ndim - 1), tokens.indices
     if counted is not None and tokens.scale is not None:
-        tokens = tokens._replace(scale=_kept(tokens.scale, counted))
+        tokens = tokens._replace(scale=kept(tokens.scale, counted))
     if counted is not None and tokens.mask is not None:
         tokens = tokens._replace(mask=tokens.mask | ~counted[..., None])
-    scores = _scores(_kept(logits, counted), tokens)
+    scores = scores_of(kept(logits, counted), tokens)
     logprobs, lse = _logprobs_and_lse(scores, tokens)
-    details = _details(scores, logprobs, counted, tokens)
+    details = described(scores, logprobs, counted, tokens)
     if FORMS[tokens.form].is_loss:
         return Results(
             reduced(_losses(logprobs, lse, counted, tokens), tokens).to(dtype), **details
         )
     picks = index if index.ndim == logits.ndim else index[..., None]
     is_named = None if counted is None else counted[..., None] & (picks != tokens.ignore_index)
-    picked = _kept(_picked(logprobs, _kept(picks, is_named), tokens), is_named)
-    entropy = _kept(_entropy(logprobs, tokens), counted) if FORMS[tokens.form].has_entropy else None
-    return Results(picked.reshape(index.shape), _kept(lse, counted), entropy, **details)
-
-
-def soft_loss(logits: Tensor, dim: int, tokens: Tokens, dtype: torch.dtype) -> Results:
-    """Against a probability for each class."""
-    working = working_dtype(dtype, logits, tokens.indices)
-    logits, tokens = _with_classes_last(logits.to(working), dim, tokens)
-    scores = _scores(logits, tokens)
-    target = tokens.indices.movedim(dim, -1).to(working)
-    if tokens.smoothing and tokens.mask is not None:
-        shares = tokens.mask.to(working) / _classes(scores, tokens).clamp(min=1)[..., None]
-        target = target * (1 - tokens.smoothing) + tokens.smoothing * shares
-    elif tokens.smoothing:
-        target = target * (1 - tokens.smoothing) + tokens.smoothing / max(scores.shape[-1], 1)
-    if tokens.weight is not None:
-        target = target * tokens.weight
-    sums, form = Exponentials(scores, [-1]), FORMS[tokens.form]
-    logprobs = _log_softmax(sums)
-    is_absent = (target == 0) & (logprobs == -math.inf)
-    losses: Tensor = -(torch.where(is_absent, 0, logprobs) * target).sum(-1)
-    if tokens.z_loss:
-        losses = losses + tokens.z_loss * sums.lse().squeeze(-1) ** 2
-    if tokens.token_weight is not None:
-        losses = losses * tokens.token_weight
-    if form.is_reduced:
-        losses = losses.mean() if form.is_mean else losses.sum()
-    return Results(losses.to(dtype), **_details(scores, logprobs, None, tokens))
+    picked = kept(_picked(logprobs, kept(picks, is_named), tokens), is_named)
+    entropy = kept(_entropy(logprobs, tokens), counted) if FORMS[tokens.form].has_entropy else None
+    return Results(picked.reshape(index.shape), kept(lse, counted), entropy, **details)
 
 
 def product(
@@ -242,7 +216,7 @@ def product(
 def logits_of(
     input: Tensor, linear_weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tokens: Tokens
 ) -> Tensor:
-    input = _shared(_kept(input, _counted(tokens, input.ndim - 1)), tokens)
+    input = _shared(kept(input, _counted(tokens, input.ndim - 1)), tokens)
     return product(input, linear_weight, bias, dtype, tokens)
 
 

@@ -9,18 +9,10 @@ namespace fo {
 
 constexpr int kWidth = FO_LOGITS_WIDTH, kSums = kWidth / 2;
 using Scores = float[kSums];
-using Pair = Array<float, 2>;  // for a thread's two rows
 using R = Rules<float>;
 // It stands in for 0, so that a score still tells its logit.
 constexpr float kLeastScale = 0x1p-80F;
 constexpr float kLargestSum = 1e13F;  // just under exp(FO_FARTHEST_ABOVE_SHIFT)
-
-template <class Join>
-FO_DEVICE Pair across_quad(Pair pair, Join join) {
-  FO_UNROLL for (int i = 0; i < 4; ++i) pair.item[i % 2] =
-      join(pair.item[i % 2], shuffle_xor(pair.item[i % 2], 1 + i / 2));
-  return pair;
-}
 
 // Of one of a thread's rows.
 struct HeldRow {
@@ -273,13 +265,7 @@ struct Exponentials {
   // The bias goes in first, when all of its loads have registers to wait in. There are none for
   // both of a thread's rows, so its neighbour reads the other.
   FO_DEVICE HeldRow start(const Place& place, Scores& z) const {
-    if (starts_sums()) {
-      const float* bias = job.bias + place.column(0);
-      FO_UNROLL for (int i = 0; i < kSums; i += 4) {
-        const Pair pair = load_item<Pair>(bias + Place::offset_of(i));
-        FO_UNROLL for (int j = 0; j < 4; ++j) z[i + j] = pair.item[j % 2];
-      }
-    }
+    if (starts_sums()) start_with_bias(job, place, z);
     const fo_head_row& row = job.rows[place.row(threadIdx.x % 2)];
     return {row.shift, row.target};
   }

@@ -23,31 +23,14 @@ struct RowGradient {
   }
 };
 
-FO_DEVICE void write_input_pack(const RowParams& p, int number, int column, const Values& values) {
-  const fo_matrix& to = p.job.of_input;
-  write_values(p.gradient_packs, to.data + number * to.row_step + column * to.column_step,
-               low_bits(kPack), values);
-}
-
 FO_DEVICE void write_input_gradient(const RowParams& p, int row, const fo_head_row& own,
                                     const RowGradient& gradient) {
   const fo_head_job& job = p.job;
-  constexpr int kSplitsInFlight = 4;
-  const int splits = job.status->splits;
-  const float* const pulls =
-      reinterpret_cast<const float*>(job.pulls.data) + int64_t(row) * job.hidden;
-  const int64_t split_step = int64_t(job.status->span.bands) * FO_BAND * job.hidden;
+  const RowPulls pulls(job, row);
   for_each_pack(p, [&](int column) {
     const auto weight = load_bf16(job.weight, max(own.target, 0), column);
     Values sums = {};
-    FO_NO_UNROLL for (int first = 0; first < splits; first += kSplitsInFlight) {
-      Pack<float, kPack> parts[kSplitsInFlight] = {};
-      FO_UNROLL for (int i = 0; i < kSplitsInFlight; ++i) {
-        if (first + i < splits) parts[i] = load_fp32(pulls + (first + i) * split_step + column);
-      }
-      FO_UNROLL for (int v = 0; v < kPack; ++v) sums[0][v] +=
-          fold<kSplitsInFlight>(Add(), [&](int i) { return parts[i][v]; });
-    }
+    pulls.add_to(sums, column);
     const auto mass = job.weight_mass ? load_fp32(job.weight_mass + column) : Pack<float, kPack>();
     FO_UNROLL for (int v = 0; v < kPack; ++v) {
       sums[0][v] = own.scale * (sums[0][v] * gradient.factor + gradient.target * weight[v] -

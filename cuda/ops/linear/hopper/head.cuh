@@ -26,7 +26,17 @@ FO_DEVICE T load_item(const void* from) {
   return load<T>(static_cast<const char*>(from));
 }
 
+template <int kSums>
+FO_DEVICE void start_with_bias(const fo_head_job& job, const Place& place, float (&sums)[kSums]) {
+  const float* bias = job.bias + place.column(0);
+  FO_UNROLL for (int i = 0; i < kSums; i += 4) {
+    const auto pair = load_item<Array<float, 2>>(bias + Place::offset_of(i));
+    FO_UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = pair.item[j % 2];
+  }
+}
+
 fo_head_step list_tokens, open_rows, make_exponentials, close_rows, repeat_exponentials;
 fo_head_step take_later_indices, smooth_exponentials, make_pulls, finish_rows, add_to_weight_sum;
+fo_head_step name_rows, make_logits, deliver_pulls;
 
 }  // namespace fo

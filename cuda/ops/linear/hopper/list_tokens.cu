@@ -30,8 +30,8 @@ template <class Index>
 FO_DEVICE int put_in_order(const RowParams& p) {
   constexpr int kEach = 32;
   const int tokens = p.job.end_token - p.job.first_token;
-  const char* const indices = find_token(p, p.job.first_token).at[FO_INDEX];
-  const int64_t step = tokens > 1 ? find_token(p, p.job.first_token + 1).at[FO_INDEX] - indices : 0;
+  const int64_t step = p.job.targets.row_step;
+  const char* const indices = p.job.targets.data + p.job.first_token * step;
   int counted = 0, ignored = 0;
   FO_NO_UNROLL for (int done = 0; done < tokens; done += kEach * FO_MAX_THREADS) {
     const auto token_at = [&](int i) { return done + i * FO_MAX_THREADS + int(threadIdx.x); };
@@ -39,7 +39,8 @@ FO_DEVICE int put_in_order(const RowParams& p) {
     FO_UNROLL for (int i = 0; i < kEach; ++i) {
       const int64_t index = load<Index>(indices + min(token_at(i), tokens - 1) * step);
       present |= uint32_t(token_at(i) < tokens) << i;
-      flags |= uint32_t(token_at(i) < tokens && !R::fo_is_padding(&p.rules, index)) << i;
+      flags |= uint32_t(token_at(i) < tokens && !(p.job.ignores && index == p.job.ignore_index))
+               << i;
     }
     int both;  // two counts of 16 bits
     const int before = sum_before(__popc(flags) | __popc(present & ~flags) << 16, &both);
@@ -80,7 +81,7 @@ FO_KERNEL(1) void list_tokens_kernel(FO_PARAMS(RowParams) p) {
   fo_head_status* const status = p.job.status;
   wait_for_earlier_kernels();
   const int counted =
-      p.rules.dtype[FO_INDEX] == FO_I64 ? put_in_order<int64_t>(p) : put_in_order<int32_t>(p);
+      p.job.targets.dtype == FO_I64 ? put_in_order<int64_t>(p) : put_in_order<int32_t>(p);
   if (threadIdx.x == 0) status->counted = counted;
   if (p.job.first_token > 0) return;
   const Array<double, 2> masses = p.job.class_weights ? sum_masses(p) : Array<double, 2>();
@@ -98,5 +99,6 @@ bool list_tokens(const fo_head* head, const fo_launch* where, fo_error* error) {
 const fo_head_steps fo_cuda_head = {
     fo::list_tokens,         fo::open_rows,          fo::make_exponentials,   fo::close_rows,
     fo::repeat_exponentials, fo::take_later_indices, fo::smooth_exponentials, fo::make_pulls,
-    fo::finish_rows,         fo::add_to_weight_sum};
+    fo::finish_rows,         fo::add_to_weight_sum,  fo::name_rows,           fo::make_logits,
+    fo::deliver_pulls};
 #endif

@@ -38,17 +38,6 @@ FO_DEVICE float first_shift(const RowParams& p, const RowToken& own, float logit
   return MaxRest<float>::finite(p.job.is_shard && own.place < 0 ? foreign : score);
 }
 
-// What the chunk's later kernels would else each work out.
-FO_DEVICE void open_chunk(const RowParams& p, const fo_span& span) {
-  const fo_head_job& job = p.job;
-  for (int i = threadIdx.x; i < p.plan.workers; i += FO_MAX_THREADS) job.progress[i] = 0;
-  if (threadIdx.x != 0) return;
-  const fo_tiling pulls = fo_pull_tiling(&p.plan, span.bands, job.classes, job.hidden);
-  job.status->overflowed = 0;
-  job.status->span = span;
-  job.status->splits = fo_pull_splits(&p.plan, &pulls);
-}
-
 FO_KERNEL(4) void open_rows_kernel(FO_PARAMS(RowParams) p) {
   const fo_head_job& job = p.job;
   const int row = row_of_warp();

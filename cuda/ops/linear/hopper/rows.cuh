@@ -59,6 +59,50 @@ FO_DEVICE float sum_in_warp(float value) {
   return values.item[0];
 }
 
+// What the chunk's later kernels would else each work out. By one block.
+FO_DEVICE void open_chunk(const RowParams& p, const fo_span& span) {
+  const fo_head_job& job = p.job;
+  for (int i = threadIdx.x; i < p.plan.workers; i += FO_MAX_THREADS) job.progress[i] = 0;
+  if (threadIdx.x != 0) return;
+  const fo_tiling pulls = fo_pull_tiling(&p.plan, span.bands, job.classes, job.hidden);
+  job.status->overflowed = 0;
+  job.status->span = span;
+  job.status->splits = fo_pull_splits(&p.plan, &pulls);
+  job.status->read_rows = span.bands > 0 ? fo_tiles_over(max(span.rows, 1), FO_STEP) * FO_STEP : 0;
+}
+
+// A row of E times the weight, which lies in a part for each split of the classes.
+class RowPulls {
+ public:
+  FO_DEVICE RowPulls(const fo_head_job& job, int row)
+      : first_(reinterpret_cast<const float*>(job.pulls.data) + int64_t(row) * job.hidden),
+        step_(int64_t(job.status->span.bands) * FO_BAND * job.hidden),
+        splits_(job.status->splits) {}
+
+  FO_DEVICE void add_to(Values& sums, int column) const {
+    constexpr int kInFlight = 4;
+    FO_NO_UNROLL for (int first = 0; first < splits_; first += kInFlight) {
+      Pack<float, kPack> parts[kInFlight] = {};
+      FO_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        if (first + i < splits_) parts[i] = load_fp32(first_ + (first + i) * step_ + column);
+      }
+      FO_UNROLL for (int v = 0; v < kPack; ++v) sums[0][v] +=
+          fold<kInFlight>(Add(), [&](int i) { return parts[i][v]; });
+    }
+  }
+
+ private:
+  const float* first_;
+  int64_t step_;
+  int splits_;
+};
+
+FO_DEVICE void write_input_pack(const RowParams& p, int number, int column, const Values& values) {
+  const fo_matrix& to = p.job.of_input;
+  write_values(p.gradient_packs, to.data + number * to.row_step + column * to.column_step,
+               low_bits(kPack), values);
+}
+
 // A row's token, and all that its gradient needs once its sums are known.
 struct RowToken {
   Cursor cursor;

@@ -5,6 +5,15 @@
 
 namespace fo {
 
+using Pair = Array<float, 2>;  // for a thread's two rows
+
+template <class Join>
+FO_DEVICE Pair across_quad(Pair pair, Join join) {
+  FO_UNROLL for (int i = 0; i < 4; ++i) pair.item[i % 2] =
+      join(pair.item[i % 2], shuffle_xor(pair.item[i % 2], 1 + i / 2));
+  return pair;
+}
+
 // cap * tanh(rate * logit), within 2^-22 of the cap.
 constexpr float kLargestRoughCap = 64;
 FO_DEVICE float roughly_capped(float logit, float rate, float cap) {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec.arguments import check_shape
-from fusedops._spec.linear import check_head
+from fusedops._spec.linear import STUDENT, Names, check_head
 from fusedops._spec.tokens import FORMS, Tokens, check_range
 from fusedops._torch.base import private, tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
 
 def _product_dtype(operands: dict[str, Tensor]) -> torch.dtype:
-    input = operands["input"]
+    input_name, input = next(iter(operands.items()))
     is_cast = checks.is_autocasting(input)
 
     def dtype_of(operand: Tensor) -> torch.dtype:
@@ -46,7 +46,7 @@ def _product_dtype(operands: dict[str, Tensor]) -> torch.dtype:
     for name, operand in operands.items():
         if dtype_of(operand) != dtype_of(input):
             raise RuntimeError(
-                f"{name} has dtype {operand.dtype}: expected {input.dtype}, as input"
+                f"{name} has dtype {operand.dtype}: expected {input.dtype}, as {input_name}"
             )
     return dtype_of(input)
 
@@ -70,13 +70,13 @@ def _counted_rows(
     return (target != tokens.ignore_index).flatten().nonzero()[:, 0]
 
 
-def checked_linear(input: Tensor, weight: Any, bias: Any) -> Linear:
+def checked_linear(input: Tensor, weight: Any, bias: Any, names: Names = STUDENT) -> Linear:
     """All but the shapes."""
-    operands = {"input": input, "linear_weight": weight}
+    operands = {names.input: input, names.weight: weight}
     if bias is not None:
-        operands["linear_bias"] = bias
+        operands[names.bias] = bias
     for name, operand in operands.items():
-        tensors.check_tensor(name, operand, "input", input)
+        tensors.check_tensor(name, operand, names.input, input)
     return Linear(input, weight, bias, _product_dtype(operands))
 
 
@@ -118,9 +118,6 @@ def checked(
 
 def run(request: Request, check_targets: bool = False) -> Any:
     (input, weight, bias, product_dtype), tokens, dtype, limit, skip_ignored = request
-    if checks.holds_probabilities(tokens):
-        logits = composed.product(input, weight, bias, product_dtype, tokens)
-        return composed.soft_loss(logits, -1, tokens, dtype)
     if check_targets:
         tokens = checks.in_range(tokens, weight.shape[0])
     floats = [input, weight] if bias is None else [input, weight, bias]

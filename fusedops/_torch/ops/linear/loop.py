@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fusedops import _C
 from fusedops._spec import linear
-from fusedops._spec.linear import Gradients, Loop, Matrix, Ranks
-from fusedops._spec.tokens import FORMS, Tokens, keeps_fp32_logits
+from fusedops._spec.linear import Gradients, Loop, Matrix, Ranks, Teacher
+from fusedops._spec.soft import Soft, as_tokens
+from fusedops._spec.tokens import FORMS, Classes, Tokens, keeps_fp32_logits
 from fusedops._torch.base.hooks import KERNEL_DTYPES, allows_tf32, workspace
 from fusedops._torch.base.private import process_group
 from fusedops._torch.logits import passes
@@ -112,6 +113,42 @@ def run(
     if exchanges:
         vocabulary.raise_own_fault()
     return True
+
+
+def run_soft(
+    head: Head,
+    teacher: Teacher,
+    soft: Soft,
+    results: Any,
+    gradients: Gradients,
+    is_backward: bool,
+    of_target: Tensor | None = None,
+) -> None:
+    """As `run`, against soft targets."""
+    input, mask = head.input, soft.token_mask
+    if mask is None:
+        flags = input.new_ones((), dtype=torch.int32).expand(input.shape[:-1])
+    else:
+        flags = mask.to(torch.int32, memory_format=torch.contiguous_format)
+    if soft.token_weight is not None:
+        soft = soft._replace(token_weight=soft.token_weight.contiguous())
+    tokens = as_tokens(soft, flags)
+    loop = _loop_of(head, tokens, is_backward=is_backward, gradients=gradients)
+    before = input, tokens, Classes(0, len(head.weight), soft.weight), results
+    after = soft, teacher._replace(dtype=_DTYPE_NAMES[teacher.dtype]), of_target
+    size, _, is_fused, _ = _C.linear_soft_workspace(None, None, *before, loop, *after)
+    if not is_fused and skips_masked(soft):
+        loop = loop._replace(rows=mask.flatten().nonzero()[:, 0])
+        size, *_ = _C.linear_soft_workspace(None, None, *before, loop, *after)
+    _C.linear_soft(workspace, None, *before, loop, *after, workspace(input, size))
+
+
+def skips_masked(soft: Soft) -> bool:
+    """Off the fused head, where the host must know how many tokens are left."""
+    mask = soft.token_mask
+    if mask is None or mask.is_cpu:
+        return mask is not None
+    return soft.skip_masked and mask.is_cuda and not torch.cuda.is_current_stream_capturing()
 
 
 def has_fused_head(weight: Tensor, dtype: torch.dtype, limit: int, tokens: int) -> bool:

@@ -22,12 +22,12 @@ from fusedops._torch.logits.passes import Upstream
 from . import flops, loop
 from .loop import Head
 
-_HEAD_SCHEMA = (
+HEAD_SCHEMA = (
     "Tensor input, Tensor linear_weight, Tensor? bias, Tensor? rows, ScalarType product_dtype, "
     "SymInt workspace_bytes"
 )
-_WANTED_SCHEMA = "bool of_input, bool of_weight, bool of_bias"
-_OPERANDS = ("input", "linear_weight", "bias", "scale")  # as the schema names them
+WANTED_SCHEMA = "bool of_input, bool of_weight, bool of_bias"
+OPERANDS = ("input", "linear_weight", "bias", "scale")  # as the schema names them
 
 
 class Wanted(NamedTuple):
@@ -101,17 +101,25 @@ def _outputs(results: Results, *formed: Any) -> Outputs:
     return Outputs(picked, lse, entropy, stats, divisor, *formed, *details)
 
 
-def _allocate(call: Forward) -> Outputs:
-    head, tokens, dtype, keep_stats, wanted, forms_scale = call
-    input, working = head.input, passes.stats_dtype(dtype, head.input)
+def with_formed(
+    results: Results, head: Head, wanted: Wanted, forms_scale: bool, working: torch.dtype
+) -> Outputs:
+    """Allocates the gradients that forward forms."""
+    input = head.input
     return _outputs(
-        passes.allocate_results(input, input.shape[:-1], tokens, dtype, keep_stats),
+        results,
         _formed_like(input, wanted.of_input, head.dtype),
         _formed_like(head.weight, wanted.of_weight, head.dtype),
         _formed_like(head.bias, wanted.of_bias, head.dtype),
         input.new_empty((), dtype=working) if any(wanted) or forms_scale else None,
         input.new_empty(input.shape[:-1], dtype=working) if forms_scale else None,
     )
+
+
+def _allocate(call: Forward) -> Outputs:
+    head, tokens, dtype, keep_stats, wanted, forms_scale = call
+    results = passes.allocate_results(head.input, head.input.shape[:-1], tokens, dtype, keep_stats)
+    return with_formed(results, head, wanted, forms_scale, passes.stats_dtype(dtype, head.input))
 
 
 def _launch(call: Forward, outputs: Outputs) -> None:
@@ -130,14 +138,18 @@ def _composed(call: Forward) -> Outputs:
     return _outputs(passes.composed_results(logits, -1, tokens, call.dtype), *[None] * 5)
 
 
-def _save(ctx: Any, call: Forward, outputs: Outputs) -> None:
-    input, weight, bias, rows, ctx.product_dtype, ctx.workspace_bytes = call.head
-    operands = input, weight, bias, call.tokens.scale
-    ctx.dtypes = [None if each is None else each.dtype for each in operands]
+def keep_formed(ctx: Any, head: Head, scale: Any, outputs: Outputs) -> linear.Gradients:
+    input, weight, bias, _, ctx.product_dtype, ctx.workspace_bytes = head
+    ctx.dtypes = [None if each is None else each.dtype for each in (input, weight, bias, scale)]
     formed = outputs.formed()
     # Not among the saved tensors, which would keep them after they are handed over.
     ctx.formed = None if formed.unit is None else formed
-    passes.save_call(ctx, (input, weight, bias, rows), call.tokens, outputs, *formed)
+    return formed
+
+
+def _save(ctx: Any, call: Forward, outputs: Outputs) -> None:
+    formed = keep_formed(ctx, call.head, call.tokens.scale, outputs)
+    passes.save_call(ctx, call.head[:4], call.tokens, outputs, *formed)
 
 
 def _weigh_each_token(ctx: Any, upstream: Any) -> list[Any] | None:
@@ -189,16 +201,16 @@ def _composed_rescaling(gradient: Tensor, factor: Tensor, dtype: torch.dtype) ->
 def _backward(ctx: Any, needs: Needs, upstream: Outputs) -> Gradients:
     if not passes.has_gradient(upstream):
         return {}
-    is_wanted = [needs[name] for name in _OPERANDS]
-    found = hand_over(ctx, is_wanted, upstream) if any(is_wanted) else [None] * len(_OPERANDS)
+    is_wanted = [needs[name] for name in OPERANDS]
+    found = hand_over(ctx, is_wanted, upstream) if any(is_wanted) else [None] * len(OPERANDS)
     if found is not None and not needs["token_weight"]:
-        return dict(zip(_OPERANDS, found, strict=True))
+        return dict(zip(OPERANDS, found, strict=True))
     flops.join_counters()
     (input, weight, bias, rows), tokens, pulled = passes.saved_call(ctx, upstream)
     head = Head(input, weight, bias, rows, ctx.product_dtype, ctx.workspace_bytes)
     if found is None:
         found = gradient(Backward(head, tokens, pulled, Wanted(*is_wanted[:3]), needs["scale"]))
-    gradients = dict(zip(_OPERANDS, found, strict=True))
+    gradients = dict(zip(OPERANDS, found, strict=True))
     if needs["token_weight"]:
         gradients["token_weight"] = passes.token_weight_gradient(
             tokens, pulled, lambda own, dtype: forward(Forward(head, own, dtype, True, Wanted()))
@@ -263,8 +275,8 @@ def _flops_of_gradient(call: Backward) -> int:
 
 def _forward(name: str, results: str) -> Operator:
     operator = Operator(
-        f"{name}({_HEAD_SCHEMA}, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
-        f" {_WANTED_SCHEMA}, {passes.LAST_SCHEMA}, bool forms_scale=False) -> ({results})",
+        f"{name}({HEAD_SCHEMA}, {passes.SCHEMA}, ScalarType dtype, bool keep_stats,"
+        f" {WANTED_SCHEMA}, {passes.LAST_SCHEMA}, bool forms_scale=False) -> ({results})",
         takes=Forward,
         returns=Outputs,
         allocate=_allocate,
@@ -281,12 +293,13 @@ def forward_for(call: Forward) -> Operator:
     return _in_full if call.tokens.details or call.forms_scale else forward
 
 
-_OUTPUTS_SCHEMA = f"{passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?"
-forward = _forward("linear_tokens", _OUTPUTS_SCHEMA)
-_in_full = _forward("linear_tokens_in_full", f"{_OUTPUTS_SCHEMA}, Tensor?, {passes.DETAILS_SCHEMA}")
+_FIRST_OUTPUTS_SCHEMA = f"{passes.RESULTS_SCHEMA}, Tensor?, Tensor?, Tensor?, Tensor?"
+OUTPUTS_SCHEMA = f"{_FIRST_OUTPUTS_SCHEMA}, Tensor?, {passes.DETAILS_SCHEMA}"
+forward = _forward("linear_tokens", _FIRST_OUTPUTS_SCHEMA)
+_in_full = _forward("linear_tokens_in_full", OUTPUTS_SCHEMA)
 gradient = Operator(
-    f"linear_tokens_backward({_HEAD_SCHEMA}, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
-    f" {_WANTED_SCHEMA}, bool of_scale, {passes.LAST_SCHEMA})"
+    f"linear_tokens_backward({HEAD_SCHEMA}, {passes.SCHEMA}, {passes.UPSTREAM_SCHEMA},"
+    f" {WANTED_SCHEMA}, bool of_scale, {passes.LAST_SCHEMA})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     takes=Backward,
     returns=HeadGradients,

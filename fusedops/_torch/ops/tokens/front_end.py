@@ -9,7 +9,7 @@ from fusedops._spec.token_shapes import class_dim
 from fusedops._spec.tokens import FORMS, Tokens
 from fusedops._torch.base import tensors
 from fusedops._torch.base.hooks import KERNEL_DTYPES
-from fusedops._torch.logits import checks, composed
+from fusedops._torch.logits import checks
 
 from .operators import Forward, forward_for
 
@@ -32,8 +32,6 @@ def checked(logits: Tensor, tokens: Tokens, dtype: Any, out: Any) -> Request:
 
 def run(request: Request, check_targets: bool = False) -> Any:
     logits, dim, tokens, dtype = request
-    if checks.holds_probabilities(tokens):
-        return composed.soft_loss(logits, dim, tokens, dtype)
     if check_targets:
         tokens = checks.in_range(tokens, logits.shape[dim])
     has_kernel = dtype in KERNEL_DTYPES and tensors.has_kernel([logits])
