@@ -1,35 +1,31 @@
-"""`pytest benchmarks` prints one table. --benchmark-json=FILE saves it."""
+"""`pytest benchmarks` prints one table. --results=FILE saves it."""
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from harness.head_peers import PEERS
-from harness.report import Row, processor, table
-from harness.timing import copy_bandwidth
+from harness import results
+from harness.checks import FLOOR, MOST_ERROR, Step, checked, listed
+from harness.peers import PACKAGES, is_installed
+from harness.report import Race, Row, table
+from harness.timing import batches_of, copy_bandwidth, device_time
 
 ROUNDS = 7
-Clocks = dict[str, Callable[[], float]]
+BACK_TO_BACK = batches_of(device_time)
 _rows: list[Row] = []
 _own_seconds = [0.0]
-
-
-def machine() -> str:
-    named = f"PyTorch {torch.__version__}, {processor()}"
-    if not torch.cuda.is_available():
-        return named
-    return f"{torch.cuda.get_device_name()}, copy {copy_bandwidth() / 1e6:.2f} TB/s, {named}"
 
 
 def peer_names(text: str) -> list[str]:
     names = text.split(",")
     for name in names:
-        if name not in PEERS:
-            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PEERS)}")
+        if name not in PACKAGES:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(PACKAGES)}")
     return names
 
 
@@ -40,14 +36,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--peers",
         type=peer_names,
-        default=list(PEERS),
-        help=f"the linear forms' peers, where installed (default: {','.join(PEERS)})",
+        default=list(PACKAGES),
+        help=f"the peers of large calls, where installed (default: {','.join(PACKAGES)})",
     )
+    parser.addoption("--results", type=Path, help="a file for the rows, the card and the versions")
 
 
 @pytest.fixture
 def peers(pytestconfig: pytest.Config) -> list[str]:
-    return [] if pytestconfig.getoption("--no-peers") else pytestconfig.getoption("--peers")
+    chosen = [] if pytestconfig.getoption("--no-peers") else pytestconfig.getoption("--peers")
+    return list(filter(is_installed, chosen))
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -58,29 +56,33 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 @pytest.fixture
-def race(benchmark: Any) -> Iterator[Callable[[str, Clocks], Row]]:
-    """Interleaves the candidates' batches, and makes a row of their medians."""
-    rows = []
+def race(benchmark: Any) -> Race:
+    """Checks each candidate, interleaves their batches, and makes a row of their medians."""
 
-    def run(name: str, clocks: Clocks) -> Row:
-        times: dict[str, list[float]] = {candidate: [] for candidate in clocks}
+    def run(
+        name: str,
+        steps: Mapping[str, Step],
+        reference: Any,
+        clock_of: Callable[[Step], Callable[[], float]] = BACK_TO_BACK,
+        most_error: float = MOST_ERROR,
+        compared: Callable[[Any], list[Any]] = listed,
+    ) -> Row:
+        errors, failures = checked(steps, reference, most_error, compared)
+        clocks = {key: clock_of(step) for key, step in steps.items() if key not in failures}
+        times: dict[str, list[float]] = {key: [] for key in clocks}
 
         def one_round() -> None:
-            for candidate, clock in clocks.items():
-                times[candidate].append(clock())
+            for key, clock in clocks.items():
+                times[key].append(clock())
             _own_seconds[0] += times["fusedops"][-1] * 1e-6
 
         benchmark.pedantic(one_round, rounds=ROUNDS, warmup_rounds=1)
-        medians = {
-            candidate: statistics.median(each[-ROUNDS:]) for candidate, each in times.items()
-        }
-        rows.append(Row(name, medians.pop("fusedops"), medians))
-        return rows[-1]
+        medians = {key: statistics.median(each[-ROUNDS:]) for key, each in times.items()}
+        own, floor = medians.pop("fusedops"), medians.pop(FLOOR, None)
+        _rows.append(Row(name, own, medians, floor, errors=errors, failures=failures))
+        return _rows[-1]
 
-    yield run
-    for row in rows:
-        benchmark.extra_info.update(asdict(row), machine=machine())
-    _rows.extend(rows)
+    return run
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -89,8 +91,12 @@ def pytest_benchmark_group_stats() -> list[object]:
     return []
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    if _rows:
-        terminalreporter.section(machine())
-        for line in [*table(_rows), "", *(note for row in _rows for note in row.notes())]:
-            terminalreporter.write_line(line)
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if not _rows:
+        return
+    run = {"copy_gb_s": round(copy_bandwidth() / 1e3)} if torch.cuda.is_available() else {}
+    if path := config.getoption("--results"):
+        results.write(path, run, map(asdict, _rows))
+    notes = (note for row in _rows for note in row.notes())
+    for line in [str(results.machine() | run), *table(_rows), "", *notes]:
+        terminalreporter.write_line(line)

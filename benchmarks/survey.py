@@ -4,18 +4,15 @@ The floor is the least bytes at copy speed. The exit status is 1 if a draw is wr
 """
 
 import argparse
-import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from harness import results
 from harness.drawn.draws import SETS, Drawer
 from harness.drawn.measure import bench_on, measure
 from harness.drawn.summary import summary
-from harness.report import processor
-
-import fusedops
 
 MEGABYTES = {"cuda": 300, "cpu": 3}
 
@@ -50,22 +47,21 @@ def parsed() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parsed()
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
     bench = bench_on(arguments.device, arguments.megabytes * 1e6)
     run = {
-        "device": torch.cuda.get_device_name() if arguments.device == "cuda" else processor(),
         "copy_gb_s": round(bench.bytes_a_microsecond / 1e3),
-        "fusedops": fusedops.__version__,
-        "pytorch": torch.__version__,
-        **{name: getattr(arguments, name) for name in ("set", "seed", "megabytes", "only")},
+        **{
+            name: getattr(arguments, name)
+            for name in ("device", "set", "seed", "megabytes", "only")
+        },
     }
     outcomes = []
     for number, draw in arguments.chosen:
         torch.manual_seed(number)  # so that --only gives a draw the same values
         outcomes.append(measure(draw, bench, not arguments.no_peers))
-    print("; ".join(f"{name} {value}" for name, value in run.items() if value != ""))
+    print(results.machine() | run)
     print(*summary(outcomes, arguments.listed), sep="\n")
-    arguments.json.write_text(json.dumps(run | {"draws": list(map(asdict, outcomes))}))
+    results.write(arguments.json, run, map(asdict, outcomes))
     return any(each.fault for each in outcomes)
 
 

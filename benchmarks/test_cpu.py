@@ -1,14 +1,16 @@
 """The CPU back end in fp32, on as many threads as PyTorch has."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import pytest
 import torch
-from harness.peers import merge_formula
-from harness.report import Row
-from harness.timing import Call, host_time
-from harness.workloads import Function
+from harness.checks import MOST_FP32_ERROR, step_of, widened
+from harness.drawn import formulas
+from harness.peers import Function
+from harness.report import Race, Row
+from harness.timing import Call, batches_of, host_time
 from torch.nn import functional
 
 import fusedops
@@ -20,7 +22,7 @@ SMALL = (4, 10, 32)
 
 
 def measure(
-    race: Callable[..., Row],
+    race: Race,
     name: str,
     ours: Function,
     theirs: Function,
@@ -28,18 +30,17 @@ def measure(
     both: bool,
     **more: Call,
 ) -> Row:
-    torch.testing.assert_close(ours(*inputs), theirs(*inputs), rtol=1e-3, atol=1e-6)
-    calls = {"fusedops": partial(ours, *inputs), "PyTorch": partial(theirs, *inputs)}
-    if both:
-        leaf = inputs[0]
-        assert isinstance(leaf, torch.Tensor)
-        upstream = torch.randn_like(ours(leaf.requires_grad_(), *inputs[1:]))
-        calls = {
-            key: lambda call=call: torch.autograd.grad(call(), leaf, upstream)
-            for key, call in calls.items()
-        }
+    upstream = torch.randn_like(ours(*inputs)) if both else None
+
+    def step(function: Function, operands: Sequence[Any]) -> Call:
+        if not both:
+            return partial(function, *operands)
+        return step_of(function, operands[:1], *operands[1:], upstream=upstream)
+
+    steps = {"fusedops": step(ours, inputs), "PyTorch": step(theirs, inputs), **more}
+    reference = step(theirs, widened(inputs, torch.float64))()
     name = f"CPU {name}{' both' if both else ''}"
-    return race(name, {key: partial(host_time, call) for key, call in {**calls, **more}.items()})
+    return race(name, steps, reference, batches_of(host_time), MOST_FP32_ERROR)
 
 
 def name_of(operator: str, shape: Shape, dim: int) -> str:
@@ -48,11 +49,11 @@ def name_of(operator: str, shape: Shape, dim: int) -> str:
 
 @pytest.mark.parametrize("both", [False, True])
 @pytest.mark.parametrize(("shape", "dim"), LARGE, ids=str)
-def test_logsumexp(race: Callable[..., Row], shape: Shape, dim: int, both: bool) -> None:
+def test_logsumexp(race: Race, shape: Shape, dim: int, both: bool) -> None:
     x, more = torch.randn(shape), {}
     if not both:
         special = pytest.importorskip("scipy.special")
-        more = {"SciPy": partial(special.logsumexp, x.numpy(), dim), "sum": x.sum}
+        more = {"SciPy": partial(special.logsumexp, x.numpy(), dim), "floor": x.sum}
     row = measure(
         race,
         name_of("logsumexp", shape, dim),
@@ -69,9 +70,7 @@ def test_logsumexp(race: Callable[..., Row], shape: Shape, dim: int, both: bool)
 @pytest.mark.parametrize("both", [False, True])
 @pytest.mark.parametrize("operator", ["softmax", "log_softmax", "cross_entropy"])
 @pytest.mark.parametrize(("shape", "dim"), LARGE, ids=str)
-def test_no_slower(
-    race: Callable[..., Row], operator: str, shape: Shape, dim: int, both: bool
-) -> None:
+def test_no_slower(race: Race, operator: str, shape: Shape, dim: int, both: bool) -> None:
     inputs: tuple[object, ...] = torch.randn(shape), dim
     if operator == "cross_entropy":
         shape, dim = (shape, dim) if dim else ((1, *shape), 1)
@@ -82,13 +81,13 @@ def test_no_slower(
 
 
 @pytest.mark.parametrize("shape", [(4, 2048, 32, 128), (16, 64, 32, 128)], ids=str)
-def test_merge(race: Callable[..., Row], shape: Shape) -> None:
+def test_merge(race: Race, shape: Shape) -> None:
     inputs = torch.randn(shape), torch.randn(shape[:-1])
     row = measure(
         race,
         name_of("merge_attention", shape, 0),
         fusedops.merge_attention,
-        merge_formula,
+        formulas.merge,
         inputs,
         False,
     )
@@ -99,7 +98,7 @@ def test_merge(race: Callable[..., Row], shape: Shape) -> None:
     ("operator", "both"),
     [("logsumexp", False), ("logsumexp", True), ("softmax", False), ("cross_entropy", False)],
 )
-def test_small(race: Callable[..., Row], operator: str, both: bool) -> None:
+def test_small(race: Race, operator: str, both: bool) -> None:
     inputs = torch.randn(SMALL), torch.randint(10, (4, 32)) if operator == "cross_entropy" else 0
     functions = getattr(fusedops, operator), getattr(torch, operator, functional.cross_entropy)
     row = measure(

@@ -1,6 +1,5 @@
 """What trainers ask of a head beyond a mean loss, each against the products that it needs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import pytest
@@ -8,9 +7,8 @@ import torch
 from harness.head_formulas import DETAILS, logprobs_formula, loss_formula
 from harness.head_peers import head_peers
 from harness.heads import MOST_GIBIBYTES, Head, Shape, logprobs, loss, measure
-from harness.report import Row
+from harness.report import Race, Row
 
-Race = Callable[..., Row]
 every_shape = pytest.mark.parametrize("shape", [(8192, 4096, 128256), (8192, 896, 151936)], ids=str)
 
 

@@ -1,48 +1,46 @@
 """Calls that memory bandwidth bounds. A missed target shows in the table, and fails nothing."""
 
-from collections.abc import Callable
-from functools import partial
-
 import pytest
 import torch
-from harness.peers import peers_of
-from harness.report import Row
-from harness.timing import copy_bandwidth, device_time
+from harness.checks import most_error, widened
+from harness.peers import Function, named, peers_of
+from harness.report import Race
+from harness.timing import copy_bandwidth
 from harness.workloads import HEADLINE, NEIGHBOURS, Workload
 
+# Liger-Kernel holds a row in one block, and refuses longer ones.
+LIGER_LONGEST_ROW = 65536
 
-def measure(race: Callable[..., Row], workload: Workload, with_peers: bool) -> None:
+
+def row_kernels(workload: Workload) -> dict[str, Function]:
+    if workload.operator != "softmax" or workload.mask or workload.dim != -1:
+        return {}
+    kernels = {"QuACK": named("quack.softmax")}
+    if workload.shape[-1] <= LIGER_LONGEST_ROW:
+        kernels["Liger"] = named("liger_kernel.transformers.functional.liger_softmax")
+    return kernels
+
+
+def measure(race: Race, workload: Workload, peers: list[str]) -> None:
     inputs = workload.inputs()
-    result = workload.ours()(*inputs).detach()
-    expected = workload.pytorch()(
-        *[each.detach().float() if each.is_floating_point() else each for each in inputs]
-    )
-    assert torch.dist(result, expected) < 0.01 * expected.norm()
-    upstream = torch.randn_like(result)
-    moved = workload.floor_bytes(inputs, result)
-    del result, expected
-
-    functions = {"fusedops": workload.ours(), **(peers_of(workload) if with_peers else {})}
-    row = race(
-        str(workload),
-        {
-            name: partial(device_time, workload.call(f, inputs, upstream))
-            for name, f in functions.items()
-        },
-    )
+    upstream = torch.randn_like(workload.ours()(*inputs))
+    functions = peers_of(peers, workload.pytorch(), row_kernels(workload))
+    functions["fusedops"] = workload.ours()
+    steps = {name: workload.step(each, inputs, upstream) for name, each in functions.items()}
+    reference = workload.step(workload.pytorch(), widened(inputs), upstream.float())()
+    row = race(str(workload), steps, reference, most_error=most_error(workload.dtype))
     if workload.over_floor:
+        moved = workload.floor_bytes(inputs, upstream)
         row.aim_at_floor(moved, copy_bandwidth(), workload.over_floor)
-    row.aim("fastest peer", min(row.peers.values(), default=None), workload.over_peer)
+    row.aim_at_peers(workload.over_peer)
     row.aim("PyTorch", row.peers.get("PyTorch"), workload.over_pytorch)
 
 
 @pytest.mark.parametrize("workload", HEADLINE, ids=str)
-def test_headline(
-    race: Callable[..., Row], workload: Workload, pytestconfig: pytest.Config
-) -> None:
-    measure(race, workload, with_peers=not pytestconfig.getoption("--no-peers"))
+def test_headline(race: Race, workload: Workload, peers: list[str]) -> None:
+    measure(race, workload, peers)
 
 
 @pytest.mark.parametrize("workload", NEIGHBOURS, ids=str)
-def test_odd_neighbour(race: Callable[..., Row], workload: Workload) -> None:
-    measure(race, workload, with_peers=False)
+def test_odd_neighbour(race: Race, workload: Workload) -> None:
+    measure(race, workload, [])

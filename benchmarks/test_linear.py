@@ -1,12 +1,11 @@
 """The linear forms in bf16, forward and backward, against their matrix products alone."""
 
-from collections.abc import Callable
-
 import pytest
+import torch
 from harness.head_formulas import loss_formula
 from harness.head_peers import head_peers
 from harness.heads import MOST_GIBIBYTES, Head, Shape, loss, measure
-from harness.report import Row
+from harness.report import Race, Row
 
 OVER_FLOOR = {
     (16384, 4096, 128256): 1.02,
@@ -18,7 +17,7 @@ OVER_FLOOR = {
 }
 
 
-def measure_mean(race: Callable[..., Row], shape: Shape, peers: list[str], most: float) -> Row:
+def measure_mean(race: Race, shape: Shape, peers: list[str], most: float) -> Row:
     head = Head(shape)
     functions = {"fusedops": loss, **head_peers(peers, "loss")}
     steps = {name: head.step(each) for name, each in functions.items()}
@@ -28,22 +27,25 @@ def measure_mean(race: Callable[..., Row], shape: Shape, peers: list[str], most:
 
 
 @pytest.mark.parametrize("shape", OVER_FLOOR, ids=str)
-def test_mean(race: Callable[..., Row], shape: Shape, peers: list[str]) -> None:
+def test_mean(race: Race, shape: Shape, peers: list[str]) -> None:
     measure_mean(race, shape, peers, OVER_FLOOR[shape]).aim_at_memory(MOST_GIBIBYTES)
 
 
 @pytest.mark.parametrize("shape", [(16383, 4096, 128257), (16385, 904, 151937)], ids=str)
-def test_odd_neighbour(race: Callable[..., Row], shape: Shape) -> None:
+def test_odd_neighbour(race: Race, shape: Shape) -> None:
     measure_mean(race, shape, [], 1.05)
 
 
 @pytest.mark.parametrize("shape", list(OVER_FLOOR)[2:4], ids=str)
-def test_ten_times_the_tokens(race: Callable[..., Row], shape: Shape) -> None:
-    """The floor here is ten times the products of a tenth of the tokens. No reference fits."""
-    head, tenth = Head((10 * shape[0], *shape[1:])), Head(shape).products(3)
-    steps = {
-        "fusedops": head.step(loss),
-        "floor": lambda: [tenth()[0] for _ in range(10)],
-    }
-    row = measure(race, head.name("linear_cross_entropy"), steps, None, OVER_FLOOR[shape])
+def test_ten_times_the_tokens(race: Race, shape: Shape) -> None:
+    """No card holds these logits, so the floor and the reference take a tenth at a time."""
+    head, tenth = Head((10 * shape[0], *shape[1:])), Head(shape)
+    products, parts = tenth.products(3), []
+    steps = {"fusedops": head.step(loss), "floor": lambda: [products()[0] for _ in range(10)]}
+    tenth.weight = head.weight
+    for tenth.input, tenth.target in zip(head.input.chunk(10), head.target.chunk(10), strict=True):
+        parts.append([each / 10 for each in tenth.reference(loss_formula)])
+    losses, of_input, of_weight = zip(*parts, strict=True)
+    reference = [sum(losses), torch.cat(of_input), sum(of_weight)]
+    row = measure(race, head.name("linear_cross_entropy"), steps, reference, OVER_FLOOR[shape])
     row.aim_at_memory(MOST_GIBIBYTES)

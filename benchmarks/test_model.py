@@ -8,8 +8,8 @@ from typing import Any
 import pytest
 import torch
 from harness.head_peers import head_peers
-from harness.report import Row
-from harness.timing import device_time, extra_gibibytes
+from harness.report import Race
+from harness.timing import batches_of, device_time
 from torch import Tensor
 
 import fusedops
@@ -18,7 +18,7 @@ BATCH, LENGTH, PROMPT = 8, 2048, 1024
 SPEEDUP = 1.25
 GIBIBYTES_SAVED = 22
 # From the unpatched model's, which has bf16's error too, grown over 24 layers.
-MOST_LOSS_ERROR, MOST_PEER_LOSS_ERROR, MOST_GRADIENT_ERROR = 1e-4, 1e-2, 0.05
+MOST_LOSS_ERROR, MOST_GRADIENT_ERROR = 1e-4, 0.05
 Loss = Callable[[Any, Tensor, Tensor], Tensor]
 
 
@@ -49,15 +49,12 @@ def peer_loss(head: Callable[..., Tensor], model: Any, ids: Tensor, labels: Tens
     return head(hidden.flatten(0, 1), model.lm_head.weight, target.flatten())
 
 
-def errors_of(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> tuple[float, float]:
-    """The loss's, and in norm that of all the gradients together."""
-    pairs = zip(found[1:], wanted[1:], strict=True)
-    distance = torch.stack([torch.dist(ours.float(), theirs.float()) for ours, theirs in pairs])
-    size = torch.stack([each.float().norm() for each in wanted[1:]])
-    return abs(found[0].item() / wanted[0].item() - 1), (distance.norm() / size.norm()).item()
+def joined(found: Sequence[Tensor]) -> list[Tensor]:
+    """The loss, and all the gradients as one: a key's bias has none but rounding."""
+    return [found[0], torch.cat([each.flatten() for each in found[1:]])]
 
 
-def test_training_step(race: Callable[..., Row], peers: list[str]) -> None:
+def test_training_step(race: Race, peers: list[str]) -> None:
     stock = qwen()
     patched = fusedops.transformers.patch(copy.deepcopy(stock))
     ids = torch.randint(stock.config.vocab_size, (BATCH, LENGTH), device=stock.device)
@@ -72,32 +69,16 @@ def test_training_step(race: Callable[..., Row], peers: list[str]) -> None:
         "fusedops": partial(step, own_loss, patched),
         "PyTorch": partial(step, own_loss, stock),
     }
-    wanted = steps["PyTorch"]()
-    loss_error, error = errors_of(steps["fusedops"](), wanted)
-    assert loss_error < MOST_LOSS_ERROR and error < MOST_GRADIENT_ERROR
-    errors, failures = {"fusedops": error, "PyTorch": 0.0}, {}
     ligers = head_peers([name for name in peers if name.startswith("Liger")], "loss")
-    for name, head in ligers.items():
-        candidate = partial(step, partial(peer_loss, head), stock)
-        try:
-            loss_error, error = errors_of(candidate(), wanted)
-        except Exception as failure:
-            failures[name] = " ".join(f"{type(failure).__name__}: {failure}".split())[:200]
-            continue
-        if loss_error < MOST_PEER_LOSS_ERROR and error < 2 * MOST_GRADIENT_ERROR:
-            steps[name], errors[name] = candidate, error
-        else:
-            failures[name] = f"off by {max(loss_error, error):.2g}"
-    del wanted
-
-    row = race(
-        f"Qwen2.5-0.5B step, {ids.numel()} tokens, half prompt, bf16",
-        {name: partial(device_time, call, 1) for name, call in steps.items()},
-    )
-    row.errors, row.failures = errors, failures
+    steps |= {name: partial(step, partial(peer_loss, head), stock) for name, head in ligers.items()}
+    wanted = steps["PyTorch"]()
+    assert abs(steps["fusedops"]()[0] / wanted[0] - 1) < MOST_LOSS_ERROR
+    name = f"Qwen2.5-0.5B step, {ids.numel()} tokens, half prompt, bf16"
+    clock_of = batches_of(device_time, 1)
+    row = race(name, steps, wanted, clock_of, MOST_GRADIENT_ERROR, compared=joined)
     row.aim("PyTorch", row.peers["PyTorch"], 1 / SPEEDUP)
     for name in ligers:
         row.aim(name, row.peers.get(name), 1)
-    row.memory = {name: extra_gibibytes(call) for name, call in steps.items()}
+    row.weigh(steps)
     row.aim_at_memory(row.memory["PyTorch"] - GIBIBYTES_SAVED)
     assert fusedops.transformers.status(patched).unfused_calls == 0

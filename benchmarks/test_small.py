@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 import torch
-from harness.peers import merge_formula
-from harness.report import Row
-from harness.timing import graph_clock, wall_time
+from harness.checks import MOST_FP32_ERROR
+from harness.drawn import formulas
+from harness.report import Race, Row
+from harness.timing import Call, batches_of, graph_clock, wall_time
 from torch.nn import functional as F
 
 import fusedops as fo
@@ -78,7 +79,7 @@ CASES = {
         "merge_attention",
         Case(
             lambda o: fo.merge_attention(o.parts, o.lses)[0],
-            lambda o: merge_formula(o.parts, o.lses)[0],
+            lambda o: formulas.merge(o.parts, o.lses)[0],
             0.7,
         ),
         "parts",
@@ -109,7 +110,7 @@ CASES = {
 }
 
 
-def checked_calls(case: Case, device: str = "cuda") -> dict[str, Callable[[], Any]]:
+def calls_of(case: Case, device: str = "cuda") -> dict[str, Call]:
     randn = partial(torch.randn, device=device)
     o = SimpleNamespace(x=randn(TOKENS, CLASSES), y=torch.randint(CLASSES, (TOKENS,)).to(device))
     o.kept, o.dropped, o.bias, o.weight = o.x > -1, o.x <= -1, randn(CLASSES), randn(CLASSES).exp()
@@ -126,53 +127,50 @@ def checked_calls(case: Case, device: str = "cuda") -> dict[str, Callable[[], An
         upstream = pull.view_as(function(o))
         return lambda: torch.autograd.grad(function(o), leaves, upstream)
 
-    calls = {"fusedops": both_ways(case.ours), "PyTorch": both_ways(case.theirs)}
-    torch.testing.assert_close(calls["fusedops"](), calls["PyTorch"](), rtol=1e-4, atol=1e-5)
-    return calls
+    return {"fusedops": both_ways(case.ours), "PyTorch": both_ways(case.theirs)}
+
+
+def against_pytorch(race: Race, name: str, calls: dict[str, Call], clock_of: Any) -> Row:
+    return race(name, calls, calls["PyTorch"](), clock_of, MOST_FP32_ERROR)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_against_eager(race: Callable[..., Row], name: str) -> None:
-    calls = checked_calls(CASES[name])
-    clocks = {who: partial(wall_time, call, 500) for who, call in calls.items()}
-    row = race(f"{name} {TOKENS}x{CLASSES} fp32", clocks)
-    row.aim("PyTorch", row.peers["PyTorch"], CASES[name].most)
+def test_against_eager(race: Race, name: str) -> None:
+    case, name = CASES[name], f"{name} {TOKENS}x{CLASSES} fp32"
+    row = against_pytorch(race, name, calls_of(case), batches_of(wall_time, 500))
+    row.aim("PyTorch", row.peers["PyTorch"], case.most)
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "softmax"])
-def test_call(race: Callable[..., Row], name: str) -> None:
+def test_call(race: Race, name: str) -> None:
+    """The floor here is torch.neg."""
     x = torch.randn(RANKS, device="cuda")
     ours, theirs = getattr(fo, name), getattr(torch, name)
-    torch.testing.assert_close(ours(x, 0), theirs(x, 0))
     calls = {
         "fusedops": lambda: ours(x, 0),
         "PyTorch": lambda: theirs(x, 0),
-        "torch.neg": lambda: torch.neg(x),
+        "floor": lambda: torch.neg(x),
     }
-    row = race(f"{name} 4x10x32 dim 0 fp32", {k: partial(wall_time, v) for k, v in calls.items()})
-    row.aim("torch.neg", row.peers["torch.neg"], 1.05)
+    row = against_pytorch(race, f"{name} 4x10x32 dim 0 fp32", calls, batches_of(wall_time))
+    row.aim("floor", row.floor, 1.05)
 
 
-def test_in_a_graph(race: Callable[..., Row]) -> None:
+def test_in_a_graph(race: Race) -> None:
     x = torch.randn(RANKS, device="cuda")
-    clocks = {
-        "fusedops": graph_clock(lambda: fo.logsumexp(x, 0)),
-        "PyTorch": graph_clock(lambda: torch.logsumexp(x, 0)),
-    }
-    row = race("logsumexp 4x10x32 dim 0 fp32 in a graph", clocks)
+    calls = {"fusedops": lambda: fo.logsumexp(x, 0), "PyTorch": lambda: torch.logsumexp(x, 0)}
+    row = against_pytorch(race, "logsumexp 4x10x32 dim 0 fp32 in a graph", calls, graph_clock)
     row.aim("PyTorch", row.peers["PyTorch"], 0.1)
 
 
-def test_forward_and_backward(race: Callable[..., Row]) -> None:
+def test_forward_and_backward(race: Race) -> None:
     x = torch.randn(RANKS, device="cuda", requires_grad=True)
     upstream = torch.randn(RANKS[1:], device="cuda")
-    calls: dict[str, Callable[[], Any]] = {
+    calls: dict[str, Call] = {
         "fusedops": lambda: torch.autograd.grad(fo.logsumexp(x, 0), x, upstream),
         "PyTorch": lambda: torch.autograd.grad(torch.logsumexp(x, 0), x, upstream),
     }
-    torch.testing.assert_close(calls["fusedops"](), calls["PyTorch"]())
-    clocks = {name: partial(wall_time, call, 1000) for name, call in calls.items()}
-    row = race("logsumexp 4x10x32 dim 0 fp32 both", clocks)
+    name = "logsumexp 4x10x32 dim 0 fp32 both"
+    row = against_pytorch(race, name, calls, batches_of(wall_time, 1000))
     row.aim("PyTorch", row.peers["PyTorch"], 1 / 1.5)
 
 
@@ -192,13 +190,13 @@ def _softmax_in_numpy(x: Any) -> Any:
     [(fo.logsumexp, _logsumexp_in_numpy), (fo.softmax, _softmax_in_numpy)],
     ids=["logsumexp", "softmax"],
 )
-def test_numpy(race: Callable[..., Row], ours: Any, formula: Callable[[Any], Any]) -> None:
+def test_numpy(race: Race, ours: Any, formula: Callable[[Any], Any]) -> None:
     x = np.random.default_rng(0).standard_normal(RANKS, dtype=np.float32)
-    np.testing.assert_allclose(ours(x, 0), formula(x.astype(float)), rtol=1e-6, atol=1e-6)
 
     def clock(call: Callable[[], Any]) -> Callable[[], float]:
         return lambda: timeit.timeit(call, number=2000) * 1e6 / 2000
 
-    clocks = {"fusedops": clock(lambda: ours(x, 0)), "NumPy": clock(lambda: formula(x))}
-    row = race(f"{ours.__name__} 4x10x32 dim 0 fp32 in NumPy", clocks)
+    calls = {"fusedops": lambda: ours(x, 0), "NumPy": lambda: formula(x)}
+    name = f"{ours.__name__} 4x10x32 dim 0 fp32 in NumPy"
+    row = race(name, calls, formula(x.astype(float)), clock, 1e-6)
     row.aim("NumPy", row.peers["NumPy"], 0.5)

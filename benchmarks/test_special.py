@@ -1,13 +1,13 @@
 """fusedops.special beside SciPy on the CPU, and its weights beside the floor on a GPU."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from harness.report import Row
-from harness.timing import copy_bandwidth, device_time, host_time
+from harness.checks import most_error
+from harness.report import Race
+from harness.timing import batches_of, copy_bandwidth, host_time
 
 from fusedops import special
 
@@ -24,9 +24,7 @@ CALLS = {
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("shape", [(1024, 4096), (4, 32)], ids=str)
 @pytest.mark.parametrize("call", CALLS)
-def test_against_scipy(
-    race: Callable[..., Row], call: str, shape: tuple[int, ...], dtype: str
-) -> None:
+def test_against_scipy(race: Race, call: str, shape: tuple[int, ...], dtype: str) -> None:
     name, dims_of_b = CALLS[call]
     random, options = np.random.default_rng(0), {}
     x = random.standard_normal(shape, dtype=dtype)
@@ -36,11 +34,8 @@ def test_against_scipy(
         options = {"b": b, "return_sign": True}
     libraries = {"fusedops": special, "SciPy": pytest.importorskip("scipy.special")}
     calls = {key: partial(getattr(each, name), x, 1, **options) for key, each in libraries.items()}
-    np.testing.assert_allclose(calls["fusedops"](), calls["SciPy"](), rtol=64 * np.finfo(dtype).eps)
-    row = race(
-        f"CPU special.{call} {'x'.join(map(str, shape))} {dtype}",
-        {key: partial(host_time, each) for key, each in calls.items()},
-    )
+    name = f"CPU special.{call} {'x'.join(map(str, shape))} {dtype}"
+    row = race(name, calls, calls["SciPy"](), batches_of(host_time), 64 * np.finfo(dtype).eps)
     row.aim("SciPy", row.peers["SciPy"], 1)
 
 
@@ -50,7 +45,7 @@ def test_against_scipy(
     ("shape", "axis"), [((8192, 16384), 1), ((8192, 16384), 0), ((1 << 21, 64), 1)], ids=str
 )
 def test_weights_on_a_gpu(
-    race: Callable[..., Row],
+    race: Race,
     shape: tuple[int, ...],
     axis: int,
     is_broadcast: bool,
@@ -60,9 +55,8 @@ def test_weights_on_a_gpu(
     a = torch.randn(shape, dtype=dtype, device="cuda")
     b = torch.rand(weights_shape, dtype=dtype, device="cuda") - 1
     call = partial(special.logsumexp, a, axis, b, return_sign=True)
-    logs, signs = call()
-    torch.testing.assert_close(logs, (a.double() + (-b.double()).log()).logsumexp(axis).to(dtype))
-    assert bool((signs == -1).all())
+    logs = (a.double() + (-b.double()).log()).logsumexp(axis)
     name = f"special.logsumexp {list(shape)} axis {axis}, b {weights_shape}, {dtype}"
-    row = race(name, {"fusedops": partial(device_time, call)})
-    row.aim_at_floor(a.nbytes + b.nbytes + 2 * logs.nbytes, copy_bandwidth(), 1.25)
+    reference = logs, -torch.ones_like(logs)
+    row = race(name, {"fusedops": call}, reference, most_error=most_error(dtype))
+    row.aim_at_floor(a.nbytes + b.nbytes + 2 * logs.numel() * a.itemsize, copy_bandwidth(), 1.25)

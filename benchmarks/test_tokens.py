@@ -1,17 +1,18 @@
 """cross_entropy and token_logprobs, forward and backward, against three passes over the logits."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import pytest
 import torch
-from harness.peers import compiled, is_installed
-from harness.report import Row
-from harness.timing import copy_bandwidth, device_time, extra_gibibytes
-from harness.workloads import Function
+from harness.checks import most_error, step_of, widened
+from harness.drawn import formulas
+from harness.head_formulas import DETAILS as DETAIL_FORMULAS
+from harness.peers import Function, named, peers_of
+from harness.report import Race
+from harness.timing import batches_of, copy_bandwidth, device_time
 from torch import Tensor
 from torch.nn import functional
 
@@ -37,7 +38,7 @@ class Case:
         ]
         return " ".join([self.operator, "x".join(map(str, self.shape)), dtype, *words])
 
-    def prepared(self) -> tuple[Tensor, Tensor, Function]:
+    def prepared(self) -> tuple[Tensor, Tensor, dict[str, Any]]:
         logits = torch.randn(self.shape, dtype=self.dtype, device="cuda")
         options = dict(self.options)
         logits = logits[:, :-1] if options.pop("sliced", False) else logits
@@ -55,11 +56,7 @@ class Case:
             options["mask"] = torch.rand(options["mask"], device="cuda") < 0.9
             options["mask"].view(-1, classes)[:, 0] = True
             index.zero_()
-        if not is_loss:
-            options["entropy"] = True
-        function = partial(getattr(fusedops, self.operator), **options)
-        ours = (lambda *args: function(*args)[0]) if "details" in options else function
-        return logits.requires_grad_(), index, ours
+        return logits, index, options
 
 
 SHAPES = [((8192, 128256), BF16), ((16384, 50257), BF16), ((16384, 32000), FP32)]
@@ -96,73 +93,85 @@ NEIGHBOURS = [
 ]
 
 
-def stats_formula(logits: Tensor, index: Tensor) -> tuple[Tensor, ...]:
-    lse = logits.float().logsumexp(-1)
-    logprobs = logits.float() - lse[:, None]
-    return logprobs.gather(1, index[:, None])[:, 0], lse, -(logprobs.exp() * logprobs).sum(-1)
+def stats_formula(
+    logits: Tensor, index: Tensor, scale: Tensor | None = None, **_: Any
+) -> tuple[Tensor, ...]:
+    logits = logits.float() if scale is None else logits.float() * scale[..., None]
+    lse = logits.logsumexp(-1)
+    logprobs = logits - lse[..., None]
+    picked = logprobs.gather(-1, index.view(*lse.shape, -1)).view(index.shape)
+    return picked, lse, -(logprobs.exp() * logprobs).sum(-1)
 
 
-def peers_of(case: Case) -> dict[str, Function]:
-    formula = functional.cross_entropy if case.operator == "cross_entropy" else stats_formula
-    peers = {"PyTorch": formula, "compile": compiled(formula)}
-    if case.operator == "cross_entropy" and is_installed("liger_kernel"):
-        from liger_kernel.transformers.functional import liger_cross_entropy
-
-        peers["Liger"] = liger_cross_entropy
-    return peers
+def token_stats(logits: Tensor, index: Tensor, **options: Any) -> Any:
+    results = fusedops.token_logprobs(logits, index, entropy=True, **options)
+    return results[0] if "details" in options else results
 
 
-def both_passes(
-    function: Function, logits: Tensor, index: Tensor
-) -> Callable[[], Sequence[Tensor]]:
-    results = function(logits, index)
-    upstream = (
-        torch.ones_like(results)
-        if isinstance(results, Tensor)
-        else list(map(torch.randn_like, results))
-    )
-    return lambda: torch.autograd.grad(function(logits, index), logits, upstream)
+LOSS_KERNELS = {
+    "Liger": named("liger_kernel.transformers.functional.liger_cross_entropy"),
+    "QuACK": named("quack.cross_entropy"),
+}
+FIVE_CALLS = batches_of(device_time, 5)
 
 
-def measure(race: Callable[..., Row], case: Case, with_peers: bool) -> None:
-    logits, index, ours = case.prepared()
-    calls = {"fusedops": both_passes(ours, logits, index)}
-    for name, peer in (peers_of(case) if with_peers else {}).items():
+def check_details(logits: Tensor, index: Tensor, names: tuple[str, ...]) -> None:
+    found = fusedops.token_logprobs(logits, index, entropy=True, details=names)[1]
+    wanted = {name: DETAIL_FORMULAS[name](logits.float()) for name in names}
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+
+
+def measure(race: Race, case: Case, peers: list[str]) -> None:
+    logits, index, options = case.prepared()
+    if case.operator == "cross_entropy":
+        ours, exact = fusedops.cross_entropy, formulas.loss_reference
+        functions, upstream = peers_of(peers, functional.cross_entropy, LOSS_KERNELS), None
+    else:
+        ours, exact, functions = token_stats, stats_formula, peers_of(peers, stats_formula)
+        upstream = list(map(torch.randn_like, ours(logits, index, **options)))
+    if "details" in options:
+        check_details(logits, index, options["details"])
+    steps = {
         # Liger-Kernel writes its gradient over the logits.
-        own = logits.detach().clone().requires_grad_() if name == "Liger" else logits
-        torch.testing.assert_close(
-            peer(own, index), ours(logits, index), rtol=0.02, atol=0, check_dtype=False
+        name: step_of(
+            each,
+            [logits.clone() if name == "Liger" else logits],
+            index,
+            upstream=upstream,
+            **options,
         )
-        calls[name] = both_passes(peer, own, index)
-    row = race(str(case), {name: partial(device_time, call, 5) for name, call in calls.items()})
+        for name, each in {"fusedops": ours, **functions}.items()
+    }
+    reference = step_of(exact, widened([logits]), index, upstream=upstream, **options)()
+    row = race(str(case), steps, reference, FIVE_CALLS, most_error(case.dtype))
     beside = index.nbytes + math.prod(case.options.get("mask", [0]))
     row.aim_at_floor(3 * logits.numel() * logits.itemsize + 2 * beside, copy_bandwidth(), 1.10)
-    row.aim("fastest peer", min(row.peers.values(), default=None), 1.03)
-    row.memory = {name: extra_gibibytes(call) for name, call in calls.items()}
+    row.aim_at_peers(1.03)
+    row.weigh(steps)
     # The allocator rounds a large block up to 2 MiB.
     row.aim_at_memory((4 * FLOATS_A_TOKEN * index.numel() + (2 << 20)) / 2**30)
 
 
 @pytest.mark.parametrize("case", HEADLINE, ids=str)
-def test_headline(race: Callable[..., Row], case: Case, pytestconfig: pytest.Config) -> None:
-    measure(race, case, with_peers=not pytestconfig.getoption("--no-peers"))
+def test_headline(race: Race, case: Case, peers: list[str]) -> None:
+    measure(race, case, peers)
 
 
 @pytest.mark.parametrize("case", NEIGHBOURS, ids=str)
-def test_neighbour(race: Callable[..., Row], case: Case) -> None:
-    measure(race, case, with_peers=False)
+def test_neighbour(race: Race, case: Case) -> None:
+    measure(race, case, [])
 
 
 @pytest.mark.parametrize("picks", [10, 100, 10_000])
-def test_many_indices(race: Callable[..., Row], picks: int) -> None:
+def test_many_indices(race: Race, picks: int) -> None:
     case = stats((2048, 128256), BF16, {"picks": (picks,)})
     logits, index, _ = case.prepared()
     functions: dict[str, Function] = {
-        "fusedops": lambda x, i: fusedops.token_logprobs(x, i).logprobs,
-        "PyTorch": lambda x, i: x.log_softmax(1, FP32).gather(1, i),
+        "fusedops": lambda x: fusedops.token_logprobs(x, index).logprobs,
+        "PyTorch": lambda x: x.log_softmax(1, FP32).gather(1, index),
     }
-    calls = {name: both_passes(each, logits, index) for name, each in functions.items()}
-    torch.testing.assert_close(*[call()[0] for call in calls.values()], rtol=0.02, atol=1e-3)
-    row = race(str(case), {name: partial(device_time, call, 5) for name, call in calls.items()})
-    row.aim("fastest peer", row.peers["PyTorch"], 1.03)
-    row.memory = {name: extra_gibibytes(call) for name, call in calls.items()}
+    step = partial(step_of, upstream=torch.randn(index.shape, device="cuda"))
+    steps = {name: step(each, [logits]) for name, each in functions.items()}
+    row = race(str(case), steps, step(functions["PyTorch"], [logits.float()])(), FIVE_CALLS)
+    row.aim_at_peers(1.03)
+    row.weigh(steps)

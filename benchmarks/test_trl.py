@@ -11,14 +11,16 @@ from typing import Any
 
 import pytest
 import torch
-from harness.heads import MOST_ERROR, MOST_GIBIBYTES, Step, error_of
-from harness.report import Row
+from harness.checks import Step
+from harness.heads import MOST_GIBIBYTES, Head
+from harness.report import Race
 from harness.timing import device_time, extra_gibibytes
 from torch import Tensor
 
 import fusedops
 
 BATCH, LENGTH, HIDDEN, CLASSES = 8, 2048, 896, 151936
+TEACHER_HIDDEN = 3584
 LEAST_SPEEDUP = 1.3
 Forward = Callable[[], Any]
 
@@ -83,6 +85,23 @@ def step_of(trainer: str, trains_head: bool) -> Step:
     return step
 
 
+def distillation_step(trains_head: bool) -> Step:
+    """From a teacher shaped like Qwen2.5-7B, at the trainer's default beta."""
+    module = pytest.importorskip("trl.trainer.distillation_trainer")
+    beta = pytest.importorskip("trl").DistillationConfig.beta
+    student, teacher = (Head((BATCH * LENGTH, size, CLASSES)) for size in (HIDDEN, TEACHER_HIDDEN))
+    leaves = [each.requires_grad_() for each in (student.input, student.weight)[: 1 + trains_head]]
+    mask = torch.arange(BATCH * LENGTH, device="cuda") % LENGTH >= LENGTH // 2
+    operands = student.input, teacher.input, student.weight, teacher.weight
+
+    def step() -> Sequence[Tensor]:
+        with torch.autocast("cuda", torch.bfloat16):
+            results = module._chunked_divergence_loss(*operands, mask, beta)
+        return [*(each.detach() for each in results), *torch.autograd.grad(results[0], leaves)]
+
+    return step
+
+
 @pytest.fixture
 def on() -> Iterator[Callable[..., Any]]:
     """Calls a function with the named head in place. Either way the card idles as long before."""
@@ -101,16 +120,17 @@ def on() -> Iterator[Callable[..., Any]]:
 
 
 @pytest.mark.parametrize("tuning", ["full", "LoRA"])
-@pytest.mark.parametrize("trainer", TRAINERS)
-def test_head_of_a_step(
-    race: Callable[..., Row], on: Callable[..., Any], trainer: str, tuning: str
-) -> None:
-    step, heads = step_of(trainer, trains_head=tuning == "full"), ("fusedops", "TRL")
-    error = on("fusedops", error_of, step, on("TRL", step))
-    assert error < MOST_ERROR
+@pytest.mark.parametrize("trainer", [*TRAINERS, "distillation"])
+def test_head_of_a_step(race: Race, on: Callable[..., Any], trainer: str, tuning: str) -> None:
+    make_step = partial(step_of, trainer) if trainer in TRAINERS else distillation_step
+    step, heads = make_step(trains_head=tuning == "full"), ("fusedops", "TRL")
+    steps = {head: partial(on, head, step) for head in heads}
+
+    def clock_of(switched: Any) -> Callable[[], float]:
+        return partial(on, switched.args[0], device_time, step)
+
     name = f"TRL's {trainer}, {tuning}: the head on {BATCH}x{LENGTH} tokens"
-    row = race(name, {head: partial(on, head, device_time, step) for head in heads})
-    row.errors = {"fusedops": error}
+    row = race(name, steps, steps["TRL"](), clock_of)
     row.aim("TRL", row.peers["TRL"], 1 / LEAST_SPEEDUP)
     row.memory = {head: on(head, extra_gibibytes, step) for head in heads}
     row.aim_at_memory(row.memory["TRL"] + MOST_GIBIBYTES)

@@ -1,33 +1,15 @@
-"""Other libraries' heads. Each imports its library when called, so a broken one fails as a peer."""
+"""Other libraries' heads."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .head_formulas import logprobs_formula, loss_formula
-from .peers import compiled, is_installed
+from .peers import Function, named, peers_of
 
 TRL_CHUNK_SIZE = 32768  # what its trainers pass
-
-
-def quack_loss(input: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    from quack.linear_cross_entropy import chunked_linear_cross_entropy
-
-    return chunked_linear_cross_entropy(input, weight, target)
-
-
-def liger_loss(input: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
-    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
-
-    return liger_fused_linear_cross_entropy(input, weight, target, **options)
-
-
-def cce_loss(input: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
-    from cut_cross_entropy import linear_cross_entropy
-
-    return linear_cross_entropy(input, weight, target, **options)
 
 
 def trl_logprobs(
@@ -48,42 +30,46 @@ def trl_loss(input: Tensor, weight: Tensor, target: Tensor, **options: Any) -> T
     return -trl_logprobs(input[counted], weight, target[counted], **options).mean()
 
 
-def negated_losses(loss: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+def negated_losses(loss: Function, *operands: Tensor) -> Tensor:
     return -loss(*operands, reduction="none")
 
 
 class Peer(NamedTuple):
-    package: str
-    loss: Callable[..., Any]
-    logprobs: Callable[..., Any] | None
+    loss: Function
+    logprobs: Function | None
     takes: Collection[str]  # of the loss's options, and "indices" for several a token
 
 
-def liger(**settings: int) -> Peer:
-    loss = partial(liger_loss, **settings)
-    return Peer("liger_kernel", loss, partial(negated_losses, loss), ["softcap", "label_smoothing"])
+def from_loss(name: str, takes: Collection[str], **settings: Any) -> Peer:
+    loss = named(name, **settings)
+    return Peer(loss, partial(negated_losses, loss), takes)
 
 
-FORMULAS = Peer("torch", loss_formula, logprobs_formula, ["softcap", "label_smoothing", "indices"])
+liger = partial(
+    from_loss,
+    "liger_kernel.transformers.functional.liger_fused_linear_cross_entropy",
+    ["softcap", "label_smoothing"],
+)
+cce = partial(from_loss, "cut_cross_entropy.linear_cross_entropy", ["softcap"])
+FORMULAS = Peer(loss_formula, logprobs_formula, ["softcap", "label_smoothing", "indices"])
 PEERS = {
-    "PyTorch": FORMULAS,
-    "compile": FORMULAS,
-    "QuACK": Peer("quack", quack_loss, None, []),
+    "QuACK": Peer(named("quack.linear_cross_entropy.chunked_linear_cross_entropy"), None, []),
     "Liger": liger(),
-    "Liger16": liger(chunk_mem_const=16),
-    "TRL": Peer("trl", trl_loss, trl_logprobs, ["softcap", "indices"]),
-    "CCE": Peer("cut_cross_entropy", cce_loss, partial(negated_losses, cce_loss), ["softcap"]),
+    "Liger+": liger(chunk_mem_const=16),
+    "TRL": Peer(trl_loss, trl_logprobs, ["softcap", "indices"]),
+    "CCE": cce(),
+    "CCE+": cce(impl="torch_compile"),
 }
 
 
 def head_peers(
     chosen: Collection[str], form: str, needs: Collection[str] = ()
-) -> dict[str, Callable[..., Any]]:
-    """Those that are installed and can do the job. `form` is "loss" or "logprobs"."""
-    found = {}
-    for name in chosen:
-        peer = PEERS[name]
-        function = getattr(peer, form)
-        if function and set(needs) <= set(peer.takes) and is_installed(peer.package):
-            found[name] = compiled(function) if name == "compile" else function
-    return found
+) -> dict[str, Function]:
+    """Those that can do the job. `form` is "loss" or "logprobs"."""
+
+    def can_serve(peer: Peer) -> bool:
+        return getattr(peer, form) is not None and set(needs) <= set(peer.takes)
+
+    able = [name for name in chosen if can_serve(PEERS.get(name, FORMULAS))]
+    others = {name: getattr(peer, form) for name, peer in PEERS.items()}
+    return peers_of(able, getattr(FORMULAS, form), others)

@@ -1,7 +1,8 @@
 """A language model's head in bf16, and how a call on it is checked, and timed against its floor."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,13 @@ from torch import Tensor
 
 import fusedops
 
-from .report import Row
-from .timing import device_time, extra_gibibytes
+from .checks import Step
+from .report import Race, Row
+from .timing import device_time
 
 Shape = tuple[int, int, int]  # tokens, hidden size, vocabulary
-Step = Callable[[], Sequence[Tensor]]
 MOST_GIBIBYTES = 1.1
 BATCH_MICROSECONDS = 150_000
-MOST_ERROR = 0.01
-# Some peers sum gradients in bf16 or drop small terms. They are timed, and their error is shown.
-MOST_PEER_ERROR = 0.1
 
 
 def loss(*operands: Tensor, **options: Any) -> list[Tensor]:
@@ -34,6 +32,17 @@ def logprobs(*operands: Tensor, **options: Any) -> list[Tensor]:
     stats, details = result if "details" in options else (result, {})
     entropy = [] if stats.entropy is None else [stats.entropy]
     return [stats.logprobs, *entropy, *(details[name] for name in options.get("details", ()))]
+
+
+@contextmanager
+def tf32() -> Iterator[None]:
+    """It holds bf16 operands exactly."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
 
 
 class Head:
@@ -73,12 +82,8 @@ class Head:
         """What a step should return, from fp32 operands."""
         wide = copy.copy(self)
         wide.input, wide.weight = self.input.float(), self.weight.float()
-        precision = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high")  # TF32 holds bf16 operands exactly
-        try:
+        with tf32():
             return wide.step(formula, products, **options)()
-        finally:
-            torch.set_float32_matmul_precision(precision)
 
     def products(self, count: int) -> Step:
         weight = self.weight[: len(self.weight) // 64 * 64]
@@ -91,54 +96,22 @@ class Head:
         return run
 
 
-def error_of(step: Step, reference: Sequence[Tensor]) -> float:
-    """The largest relative error in norm, or for integers the share that differ. NaN stays NaN."""
-    errors = [
-        torch.dist(found.float(), wanted.float()) / wanted.float().norm()
-        if wanted.is_floating_point()
-        else (found != wanted).float().mean()
-        for found, wanted in zip(step(), reference, strict=True)
-    ]
-    return torch.stack(errors).max().item()
-
-
-def checked(
-    steps: Mapping[str, Step], reference: Sequence[Tensor]
-) -> tuple[dict[str, float], dict[str, str]]:
-    """The errors of the candidates that work, and why the other peers fail."""
-    errors, failures = {"fusedops": error_of(steps["fusedops"], reference)}, {}
-    assert errors["fusedops"] < MOST_ERROR
-    for name in (each for each in steps if each not in ("fusedops", "floor")):
-        try:
-            error = error_of(steps[name], reference)
-        except Exception as failure:
-            failures[name] = " ".join(f"{type(failure).__name__}: {failure}".split())[:200]
-            continue
-        if error < MOST_PEER_ERROR:
-            errors[name] = error
-        else:
-            failures[name] = f"off by {error:.2g}"
-    return errors, failures
+def long_batches(step: Step) -> Callable[[], float]:
+    """A card runs products faster for some tens of milliseconds, until its power limit bites."""
+    step()
+    return partial(device_time, step, max(round(BATCH_MICROSECONDS / device_time(step, 1)), 1))
 
 
 def measure(
-    race: Callable[..., Row],
+    race: Race,
     name: str,
     steps: Mapping[str, Step],
-    reference: Sequence[Tensor] | None,
-    most: float,
+    reference: Sequence[Tensor],
+    most: float | None,
 ) -> Row:
-    """The steps are "fusedops", "floor" and any peers, which need a reference."""
-    errors, failures = ({}, {}) if reference is None else checked(steps, reference)
-    steps = {key: step for key, step in steps.items() if key not in failures}
-    for step in steps.values():
-        step()
-    # A card runs products faster for some tens of milliseconds, until its power limit bites.
-    calls = {key: round(BATCH_MICROSECONDS / device_time(step, 1)) for key, step in steps.items()}
-    clocks = {key: partial(device_time, step, max(calls[key], 1)) for key, step in steps.items()}
-    row = race(name, clocks)
-    row.floor, row.errors, row.failures = row.peers.pop("floor"), errors, failures
+    """The steps are "fusedops", the floor and any peers."""
+    row = race(name, steps, reference, long_batches)
     row.aim("floor", row.floor, most)
-    row.aim("fastest peer", min(row.peers.values(), default=None), 1)
-    row.memory = {key: extra_gibibytes(step) for key, step in steps.items() if key != "floor"}
+    row.aim_at_peers(1)
+    row.weigh(steps)
     return row

@@ -1,36 +1,51 @@
-"""The other ways to compute a workload."""
+"""The other libraries, each at its defaults and, under a name with a plus, at its best.
+
+A peer's function imports its library when called, so that a broken one fails as a peer.
+"""
 
 import importlib.util
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from importlib import import_module
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from .workloads import Function, Workload
+Function = Callable[..., Any]
+PACKAGES = {
+    "PyTorch": "torch",
+    "compile": "torch",
+    "compile+": "torch",
+    "QuACK": "quack",
+    "Liger": "liger_kernel",
+    "Liger+": "liger_kernel",
+    "TRL": "trl",
+    "CCE": "cut_cross_entropy",
+    "CCE+": "cut_cross_entropy",
+    "FlashInfer": "flashinfer",
+}
+# What mode="max-autotune" does to reductions and pointwise kernels. Products stay with cuBLAS.
+TUNED = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
 
-# Liger-Kernel holds a row in one block, and refuses longer ones.
-LIGER_LONGEST_ROW = 65536
+
+def is_installed(peer: str) -> bool:
+    return importlib.util.find_spec(PACKAGES[peer]) is not None
 
 
-def compiled(function: Function) -> Function:
+def call_named(name: str, *operands: Any, **options: Any) -> Any:
+    module, _, function = name.rpartition(".")
+    return getattr(import_module(module), function)(*operands, **options)
+
+
+def named(name: str, **options: Any) -> Function:
+    return partial(call_named, name, **options)
+
+
+def peers_of(
+    chosen: Collection[str], formula: Function, others: Mapping[str, Function] | None = None
+) -> dict[str, Function]:
+    """Those that were chosen, of PyTorch's formula, its compiled forms and the others."""
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, dynamic=False)
-
-
-def is_installed(name: str) -> bool:
-    return importlib.util.find_spec(name) is not None
-
-
-def peers_of(workload: Workload) -> dict[str, Function]:
-    peers = {"PyTorch": workload.pytorch(), "compile": compiled(workload.pytorch())}
-    plain_softmax = workload.operator == "softmax" and not workload.mask and workload.dim == -1
-    fits = workload.shape[-1] <= LIGER_LONGEST_ROW
-    if plain_softmax and fits and is_installed("liger_kernel"):
-        from liger_kernel.ops.softmax import LigerSoftmaxFunction
-
-        peers["Liger"] = LigerSoftmaxFunction.apply
-    return peers
-
-
-def merge_formula(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    lse = lses.logsumexp(0)
-    return ((lses - lse).exp()[..., None] * outputs).sum(0).to(outputs.dtype), lse
+    compiled = partial(torch.compile, formula, fullgraph=True, dynamic=False)
+    every = {"PyTorch": formula, "compile": compiled(), "compile+": compiled(options=TUNED)}
+    return {name: each for name, each in {**every, **(others or {})}.items() if name in chosen}

@@ -1,28 +1,13 @@
 """One measurement, and the table of them all."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import torch
+from .checks import Step
+from .peers import PACKAGES
+from .timing import extra_gibibytes
 
-from fusedops import _C
-
-PEERS = [
-    "PyTorch",
-    "compile",
-    "QuACK",
-    "Liger",
-    "Liger16",
-    "TRL",
-    "CCE",
-    "torch.neg",
-    "SciPy",
-    "NumPy",
-    "sum",
-]
-
-
-def processor() -> str:
-    return f"{torch.get_num_threads()} threads, {_C.instruction_sets()[0]}"
+PEERS = [*PACKAGES, "SciPy", "NumPy"]
 
 
 @dataclass
@@ -43,10 +28,18 @@ class Row:
         if microseconds is not None and most is not None:
             self.targets.append((against, self.microseconds / microseconds, most))
 
-    def aim_at_floor(self, moved_bytes: int, bytes_a_microsecond: float, most: float) -> None:
+    def aim_at_floor(
+        self, moved_bytes: int, bytes_a_microsecond: float, most: float | None
+    ) -> None:
         self.floor = moved_bytes / bytes_a_microsecond
         self.terabytes_a_second = moved_bytes / self.microseconds / 1e6
         self.aim("floor", self.floor, most)
+
+    def aim_at_peers(self, most: float | None) -> None:
+        self.aim("fastest peer", min(self.peers.values(), default=None), most)
+
+    def weigh(self, steps: Mapping[str, Step]) -> None:
+        self.memory = {name: extra_gibibytes(steps[name]) for name in self.errors}
 
     def aim_at_memory(self, gibibytes: float) -> None:
         self.targets.append(("memory", self.memory["fusedops"] / gibibytes, 1))
@@ -70,14 +63,16 @@ class Row:
 
     def notes(self) -> list[str]:
         """What the table has no room for: the peers' memory and errors, and their failures."""
-        if not self.errors or not (self.peers or self.failures):
-            return []
-        errors = {name: f", error {error:.1e}" for name, error in self.errors.items()}
         figures = [
-            f"{name} {most:.2f} GiB{errors.get(name, '')}" for name, most in self.memory.items()
+            f"{name} {most:.2f} GiB, error {self.errors[name]:.1e}"
+            for name, most in self.memory.items()
         ]
         failures = [f"  {name} fails: {why}" for name, why in self.failures.items()]
-        return [f"{self.name}: {'; '.join(figures)}", *failures]
+        has_news = failures or len(figures) > 1
+        return [f"{self.name}: {'; '.join(figures)}", *failures] if has_news else []
+
+
+Race = Callable[..., Row]
 
 
 def table(rows: list[Row]) -> list[str]:

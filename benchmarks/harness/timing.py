@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -34,6 +34,10 @@ def wall_time(call: Call, calls: int = 2000) -> float:
         call()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) * 1e6 / calls
+
+
+def batches_of(clock: Callable[..., float], *size: float) -> Callable[[Call], Callable[[], float]]:
+    return lambda call: partial(clock, call, *size)
 
 
 def graph_clock(call: Call, calls: int = 100) -> Callable[[], float]:
@@ -107,7 +111,7 @@ def copy_bandwidth() -> float:
 
 
 def extra_gibibytes(call: Callable[[], Sequence[torch.Tensor]]) -> float:
-    """The most memory that a call holds, beyond the gradients that it returns."""
+    """The most memory that a call holds, beyond the results and gradients that it returns."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     gradients = sum(each.nbytes for each in call())

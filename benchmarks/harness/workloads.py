@@ -1,7 +1,6 @@
 """What is timed on large inputs: the calls, the bytes that each must move, and its target."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,8 +8,10 @@ from torch import Tensor
 
 import fusedops
 
+from .checks import Step, step_of
+from .peers import Function
+
 Shape = tuple[int, ...]
-Function = Callable[..., Tensor]
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
@@ -70,12 +71,9 @@ class Workload:
         saved = inputs[0] if self.operator == "logsumexp" else result
         return forward + saved.nbytes + result.nbytes + inputs[0].nbytes
 
-    def call(
-        self, function: Function, inputs: list[Tensor], upstream: Tensor
-    ) -> Callable[[], object]:
-        if self.backward:
-            return lambda: torch.autograd.grad(function(*inputs), inputs[0], upstream)
-        return lambda: function(*inputs)
+    def step(self, function: Function, inputs: list[Tensor], upstream: Tensor) -> Step:
+        trained = int(self.backward)
+        return step_of(function, inputs[:trained], *inputs[trained:], upstream=upstream)
 
 
 def _both(workload: Workload) -> list[Workload]:

@@ -20,7 +20,7 @@ def survey(monkeypatch, tmp_path, capsys):
         tiny = ["--device=cpu", "--megabytes=0.01", f"--json={path}"]
         monkeypatch.setattr(sys, "argv", ["survey.py", *tiny, *flags])
         status = importlib.import_module("survey").main()
-        return status, capsys.readouterr().out, json.loads(path.read_text())["draws"]
+        return status, capsys.readouterr().out, json.loads(path.read_text())["rows"]
 
     return run
 
@@ -58,5 +58,5 @@ def test_a_planted_fault_is_reported_and_the_run_goes_on(survey, monkeypatch, pl
     status, printed, rows = survey("--draws=60", "--only=+bwd", "--no-peers")
     assert status and fault in printed and all("+bwd" in row["case"] for row in rows)
     for row in rows:
-        assert bool(row["fault"]) == row["case"].startswith("softmax"), row
-    assert {bool(row["fault"]) for row in rows} == {False, True}
+        assert bool(row.get("fault")) == row["case"].startswith("softmax"), row
+    assert {bool(row.get("fault")) for row in rows} == {False, True}

@@ -93,7 +93,7 @@ def logprobs(
     return [picked, -(logs.exp() * logs).sum(-1)] if entropy else [picked]
 
 
-def merge(outputs: Tensor, lses: Tensor, dim: int, base: float) -> list[Tensor]:
+def merge(outputs: Tensor, lses: Tensor, dim: int = 0, base: float = math.e) -> list[Tensor]:
     lses = lses if base == math.e else lses * math.log(base)
     lse = lses.logsumexp(dim)
     output = ((lses - lse.unsqueeze(dim)).exp()[..., None] * outputs).sum(dim)
