@@ -10,15 +10,25 @@ static fo_strategy choose_strategy(const fo_planner* planner) {
   return is_short || fo_lies_across(&planner->operands->layout) ? FO_COLUMNS : FO_ROWS;
 }
 
-// They have a dtype and an alignment of their own.
-static bool smooths_over_weights(const fo_token_job* job) {
-  return job->options.smoothing != 0 && fo_has(&job->operands, FO_CLASS_WEIGHT);
+static bool has_usual_scores(const fo_token_job* job) {
+  return job->options.softcap == 0 && job->scale > 0 && !fo_has(&job->operands, FO_TOKEN_SCALE) &&
+         !job->extras.scale_gradient && job->extras.picks <= 1 &&
+         !fo_has(&job->operands, FO_CLASS_MASK) && !job->extras.describes;
 }
 
 static bool has_usual_options(const fo_token_job* job) {
-  return !smooths_over_weights(job) && job->options.softcap == 0 && job->scale > 0 &&
-         !fo_has(&job->operands, FO_TOKEN_SCALE) && !job->extras.scale_gradient &&
-         job->extras.picks <= 1 && !fo_has(&job->operands, FO_CLASS_MASK) && !job->extras.describes;
+  return has_usual_scores(job) && !fo_smooths_over_weights(job);
+}
+
+// Whether smoothing can load the weights in packs beside those of aligned rows.
+static bool has_weights_in_step(const fo_token_job* job, const fo_planner* planner) {
+  const fo_dtype* dtypes = job->operands.dtype;
+  if (!fo_smooths_over_weights(job) || !has_usual_scores(job) || (planner->sums && planner->maps))
+    return false;
+  fo_plan rows = {.peel = 0};
+  fo_plan_row_access(planner, &rows);
+  return rows.access == FO_VECTOR && rows.form[FO_CLASS_WEIGHT] == FO_CONTIGUOUS &&
+         (dtypes[FO_CLASS_WEIGHT] == FO_F32 || dtypes[FO_CLASS_WEIGHT] == dtypes[FO_LOGITS]);
 }
 
 static bool can_stage(const fo_token_job* job) {
@@ -31,7 +41,7 @@ static bool can_stage(const fo_token_job* job) {
 
 static uint32_t staged_operands(const fo_token_job* job) {
   return 1U << FO_LOGITS | 1U << FO_GRADIENT | 1U << FO_INDEX | 1U << FO_CLASS_MASK |
-         (smooths_over_weights(job) ? 1U << FO_CLASS_WEIGHT : 0);
+         (fo_smooths_over_weights(job) ? 1U << FO_CLASS_WEIGHT : 0);
 }
 
 // The maximum, the target's logit, and from one to three sums.
@@ -80,8 +90,8 @@ static bool plan_without_teams(const fo_token_job* job, const fo_planner* planne
   if (prefers_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
   if (try_strategy(job, planner, FO_PACKED, plan)) return true;
   if (suits_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
-  const bool is_awkward =
-      across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN || smooths_over_weights(job);
+  const bool is_awkward = across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN ||
+                          (fo_smooths_over_weights(job) && !has_weights_in_step(job, planner));
   return is_awkward && layout->slices >= FO_STAGED_SLICES &&
          try_strategy(job, planner, FO_STAGED, plan);
 }
@@ -112,8 +122,9 @@ static bool plan_narrowing(const fo_token_job* job, const fo_planner* planner, f
 static void choose_access(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
   const fo_operands* operands = &job->operands;
   const bool usual = has_usual_options(job);
-  if (plan->strategy == FO_ROWS && !smooths_over_weights(job) &&
-      fo_may_use(planner->request, FO_VECTOR) && !plan_narrowing(job, planner, plan)) {
+  if (plan->strategy == FO_ROWS && fo_may_use(planner->request, FO_VECTOR) &&
+      (fo_smooths_over_weights(job) ? has_weights_in_step(job, planner)
+                                    : !plan_narrowing(job, planner, plan))) {
     fo_plan_row_access(planner, plan);
   }
   plan->units = operands->layout.slices;

@@ -22,6 +22,11 @@ static inline bool fo_narrows_gradient(const fo_token_job* job) {
          FO_IS_16_BITS(operands->dtype[FO_GRADIENT]);
 }
 
+// They have a dtype and an alignment of their own.
+static inline bool fo_smooths_over_weights(const fo_token_job* job) {
+  return job->options.smoothing != 0 && fo_has(&job->operands, FO_CLASS_WEIGHT);
+}
+
 // Of a tile of single logits.
 #define FO_TOKEN_DEPTH(wide) ((wide) ? 8 : 24)
 

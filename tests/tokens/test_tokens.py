@@ -129,6 +129,24 @@ def test_a_thread_takes_few_classes_whole(kernel_device, dtype, classes, thread_
             assert _plans.last()["strategy"] == "staged"
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize("classes", [64, 1000, 9000])
+def test_smoothing_loads_weights_in_packs(kernel_device, dtype, classes):
+    logits = random((7, classes), dtype, kernel_device)
+    target = targets((7,), classes, kernel_device, ignored=0.2)
+    options = {"label_smoothing": 0.3, "scale": 0.7, "z_loss": 1e-2, "reduction": "none"}
+    for weight_dtype in {dtype, torch.float32}:
+        weight = torch.rand(classes + 1).to(kernel_device, weight_dtype)
+        for plan in ({}, *PLANS[:5]):
+            with _plans.forced(**plan):
+                check_loss(logits, target, weight=weight[:-1], **options)
+                assert _plans.last()["access"] == "scaled"
+        with _plans.forced():
+            check_loss(logits, target, weight=weight[1:], **options)
+            assert _plans.last()["access"] == "general"
+
+
 def test_few_classes_save_no_stats(kernel_device):
     """Whatever the plan, backward makes them again."""
     logits = random((50, 6), device=kernel_device)

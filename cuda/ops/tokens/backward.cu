@@ -74,6 +74,7 @@ bool fo_cuda_tokens_backward(const fo_token_job* job, const fo_plan* plan, const
     return launch<tokens_backward_kernel<std::remove_pointer_t<decltype(portion)>>>(
         p, shape_of(*plan), *where, error);
   };
+  if (loads_weights_in_packs(*job, *plan)) return with_weighted_portion(*job, *plan, *where, start);
   if (fo_has(&job->operands, FO_CLASS_MASK))
     return with_one_of<MaskedPortions>(*job, *plan, *where, start);
   return with_writing_portion(*job, *plan, *where, start);

@@ -4,7 +4,7 @@
 
 namespace fo {
 
-// A mask comes with details only to be counted, for class weights, which packs never serve.
+// A mask comes with details only to be counted, for class weights, which packs then don't serve.
 struct DescribingPortions {
   template <class Real>
   using Single = Masked<SinglePortion<DescribingStrips<Real>>>;
@@ -73,6 +73,7 @@ bool fo_cuda_tokens_partial(const fo_token_job* job, const fo_plan* plan, const 
                                                         error);
   };
   if (job->extras.describes) return with_one_of<DescribingPortions>(*job, *plan, *where, start);
+  if (loads_weights_in_packs(*job, *plan)) return with_weighted_portion(*job, *plan, *where, start);
   if (fo_has(&job->operands, FO_CLASS_MASK))
     return with_one_of<MaskedPortions>(*job, *plan, *where, start);
   return with_portion(*job, *plan, *where, start);

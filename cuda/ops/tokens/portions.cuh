@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/tokens/single_portion.cuh"
-#include "ops/tokens/vector_portion.cuh"
+#include "ops/tokens/weighted_portion.cuh"
 
 namespace fo {
 
@@ -69,7 +69,24 @@ bool with_portion(const fo_token_job& job, const fo_plan& plan, const fo_launch&
   return with_one_of<PlainPortions<false>>(job, plan, where, start);
 }
 
-// And for one that writes a gradient, which may be narrower than its logits.
+// If this holds, the plan names a weighted portion.
+inline bool loads_weights_in_packs(const fo_token_job& job, const fo_plan& plan) {
+  return FO_MOVES_VECTORS(plan.access) && fo_smooths_over_weights(&job);
+}
+
+template <class Start>
+bool with_weighted_portion(const fo_token_job& job, const fo_plan& plan, const fo_launch& where,
+                           Start start) {
+  const auto p = make_token_params<float>(job, plan, where);
+  return with_packed_dtype(job.operands.dtype[FO_LOGITS], [&](auto type) {
+    using T = decltype(type);
+    if (job.operands.dtype[FO_CLASS_WEIGHT] == FO_F32)
+      return start(kKind<WeightedPortion<T, float>>, p);
+    return start(kKind<WeightedPortion<T, T>>, p);
+  });
+}
+
+// with_portion for a job that writes a gradient, which may be narrower than its logits.
 template <class Start>
 bool with_writing_portion(const fo_token_job& job, const fo_plan& plan, const fo_launch& where,
                           Start start) {
