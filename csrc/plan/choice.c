@@ -5,6 +5,10 @@ static int64_t line_bytes(const fo_planner* planner) {
   return planner->operands->layout.kept[0].size * fo_input_itemsize(planner);
 }
 
+static bool is_narrow(const fo_planner* planner) {
+  return line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;
+}
+
 // Whether a fifth or more of the packs that the short rows strategy would load do not exist.
 static bool idles_short_rows(int64_t packs) {
   const int64_t lanes = fo_ceil_pow2(fo_ceil_div(packs, FO_VECTOR_DEPTH));
@@ -18,7 +22,7 @@ static bool prefers_packed(const fo_planner* planner) {
     return line_bytes(planner) < (stores_singly ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
   }
   const int64_t length = fo_axis_length(planner);
-  const int64_t bytes = length * fo_input_itemsize(planner);
+  const int64_t bytes = fo_slice_bytes(planner);
   if (!fo_is_dense_along(planner, &layout->reduced[0], FO_INPUT)) {
     // Results that are two sectors apart meet in a bank.
     if (bytes % ((int64_t)2 * FO_SECTOR) == 0 && length > FO_LONG_REGISTER_AXIS) return false;
@@ -41,10 +45,9 @@ static bool prefers_packed(const fo_planner* planner) {
 
 // Whether whole groups are so short that a box takes them as one run, and faster than a panel.
 static bool has_small_groups(const fo_planner* planner) {
-  const bool is_narrow = line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;
   const bool is_aligned = fo_has_vector_columns(planner);
-  const int64_t most = is_aligned ? is_narrow * FO_LARGEST_STAGED_GROUP_BYTES / 2
-                                  : (1 + is_narrow) * FO_LARGEST_STAGED_GROUP_BYTES;
+  const int64_t most = is_aligned ? is_narrow(planner) * FO_LARGEST_STAGED_GROUP_BYTES / 2
+                                  : (1 + is_narrow(planner)) * FO_LARGEST_STAGED_GROUP_BYTES;
   return planner->operands->layout.kept_count > 1 &&
          line_bytes(planner) * fo_axis_length(planner) <= most;
 }
@@ -75,21 +78,22 @@ static bool fills_a_box(const fo_planner* planner) {
 // Whether teams are as fast as panels or boxes on a job across memory.
 static bool prefers_columns(const fo_planner* planner) {
   const int64_t length = fo_axis_length(planner);
-  const bool is_narrow = line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;
   const bool has_16_bits = fo_input_itemsize(planner) == 2;
   const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];
   const bool is_aligned = fo_has_vector_columns(planner);
   // The general tile keeps up with a sum of 32 bits.
   if (!fo_shares_options(planner, 1))
-    return !has_16_bits && !planner->maps && !is_narrow && length >= FO_SHORTEST_SUMMED_PANEL;
+    return !has_16_bits && !planner->maps && !is_narrow(planner) &&
+           length >= FO_SHORTEST_SUMMED_PANEL;
   if (planner->maps && planner->has_options) return false;
   if (planner->operands->layout.segments > 1) return true;
   if (is_aligned && !planner->has_options) {
     if (planner->maps) {
-      const bool is_tall = !is_narrow && stride % FO_SECTOR == 0 && length > FO_LONGEST_HELD_PANEL;
+      const bool is_tall =
+          !is_narrow(planner) && stride % FO_SECTOR == 0 && length > FO_LONGEST_HELD_PANEL;
       return planner->sums && (is_tall || length < FO_SHORTEST_HELD_PANEL);
     }
-    if (is_narrow && length >= FO_SHORTEST_HELD_PANEL) return false;
+    if (is_narrow(planner) && length >= FO_SHORTEST_HELD_PANEL) return false;
     return !has_16_bits || length < FO_SHORTEST_ALIGNED_PANEL || stride % FO_CACHE_LINE == 0;
   }
   if (planner->maps) {
@@ -97,7 +101,7 @@ static bool prefers_columns(const fo_planner* planner) {
            length < FO_SHORTEST_WRITTEN_PANEL;
   }
   if (line_bytes(planner) < FO_SHORTEST_LINE_BYTES ||
-      (is_narrow && length < FO_SHORTEST_ALIGNED_PANEL))
+      (is_narrow(planner) && length < FO_SHORTEST_ALIGNED_PANEL))
     return !is_aligned && planner->operands->layout.kept[0].size >= FO_SCALAR_WIDTH;
   if (!has_16_bits) {
     return length < FO_SHORTEST_SUMMED_PANEL || length > FO_LONGEST_HELD_PANEL ||
@@ -113,8 +117,7 @@ static bool prefers_rows(const fo_planner* planner) {
   if (!FO_MOVES_VECTORS(rows.access))
     return fo_input_itemsize(planner) > 2 && !planner->maps &&
            fo_axis_length(planner) >= FO_SHORTEST_GENERAL_ROW;
-  if (rows.reserve > 0)
-    return fo_axis_length(planner) * fo_input_itemsize(planner) >= FO_SHORTEST_BYTES_OUT_OF_STEP;
+  if (rows.reserve > 0) return fo_slice_bytes(planner) >= FO_SHORTEST_BYTES_OUT_OF_STEP;
   return rows.peel == 0 || fo_axis_length(planner) >= FO_SHORTEST_PEELED_ROW;
 }
 
@@ -126,16 +129,17 @@ void fo_rank_strategies(const fo_planner* planner, fo_strategy* ranking) {
   const bool is_large = layout->slices * layout->segments * length >= FO_FEWEST_STAGED_ELEMENTS &&
                         layout->slices >= FO_STAGED_SLICES;
   // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
-  const bool gathers = !planner->maps && !across && !planner->has_options &&
-                       length * fo_input_itemsize(planner) > FO_BANK_BYTES;
+  const bool gathers =
+      !planner->maps && !across && !planner->has_options && fo_slice_bytes(planner) > FO_BANK_BYTES;
   const bool sums_few = across && !planner->maps && length <= FO_SCALAR_WIDTH;
   const bool holds_vectors = across && fo_has_vector_columns(planner) &&
                              (!planner->has_options || length <= FO_SHIFTED_VECTOR_AXIS);
-  if (is_short && (layout->slices <= FO_TINY_SLICES || gathers || holds_vectors || sums_few))
-    *ranking++ = FO_REGISTERS;
+  const bool registers_lead =
+      is_short && (layout->slices <= FO_TINY_SLICES || gathers || holds_vectors || sums_few);
+  if (registers_lead) *ranking++ = FO_REGISTERS;
   if (prefers_packed(planner)) *ranking++ = FO_PACKED;
   if (!across) *ranking++ = FO_SHORT_ROWS;
-  if (across || (is_short && !is_large)) *ranking++ = FO_REGISTERS;
+  if (!registers_lead && (across || (is_short && !is_large))) *ranking++ = FO_REGISTERS;
   if (is_large && !(across ? prefers_columns(planner) : prefers_rows(planner))) {
     if (fo_suits_panels(planner)) *ranking++ = FO_PANELS;
     if (fills_a_box(planner)) *ranking++ = FO_STAGED;

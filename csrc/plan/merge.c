@@ -43,7 +43,7 @@ static void choose_lanes(const fo_merge_job* job, const fo_limits* limits,
                          const fo_plan_request* request, fo_merge_plan* plan) {
   const int64_t shares = fo_max(fo_ceil_div(job->head, FO_MERGE_SHARE(plan->access == FO_WIDE)), 1);
   if (job->op.is_gradient) {
-    plan->head_lanes = (int)fo_min(fo_ceil_pow2(shares), FO_WARP);
+    plan->head_lanes = (int)fo_min(fo_ceil_pow2(fo_requested_or(request->lanes, shares)), FO_WARP);
     return;
   }
   const int64_t to_fill =

@@ -9,10 +9,6 @@ static int64_t inner_of(const fo_planner* planner) {
   return layout->kept_count == 2 ? layout->kept[0].size : 1;
 }
 
-static int64_t slice_bytes(const fo_planner* planner) {
-  return fo_axis_length(planner) * fo_input_itemsize(planner);
-}
-
 static bool is_packed(const fo_planner* planner, int stream) {
   const fo_operands* operands = planner->operands;
   const fo_layout* layout = &operands->layout;
@@ -36,7 +32,7 @@ static bool can_pack(const fo_planner* planner) {
   const fo_layout* layout = &planner->operands->layout;
   return planner->sums && layout->segments == 1 && layout->kept_count <= 2 &&
          fo_axis_length(planner) >= 2 &&
-         slice_bytes(planner) * inner_of(planner) <= FO_LARGEST_GROUP &&
+         fo_slice_bytes(planner) * inner_of(planner) <= FO_LARGEST_GROUP &&
          fo_shares_options(planner, layout->kept_count) && is_packed(planner, FO_OUTPUT) &&
          (is_packed(planner, FO_INPUT) || can_transpose(planner)) &&
          (planner->inputs == 1 || is_packed(planner, FO_SECOND_INPUT));
@@ -49,7 +45,7 @@ static int bank_conflicts(const fo_planner* planner, int lanes) {
   int64_t previous = -1;
   for (int thread = 0; thread < FO_WARP; ++thread) {
     const int64_t word =
-        (thread / lanes * slice_bytes(planner) + thread % lanes * fo_input_itemsize(planner)) /
+        (thread / lanes * fo_slice_bytes(planner) + thread % lanes * fo_input_itemsize(planner)) /
         FO_BANK_BYTES;
     if (word != previous) most = (int)fo_max(most, ++words_in[word % FO_BANKS]);
     previous = word;
@@ -58,7 +54,7 @@ static int bank_conflicts(const fo_planner* planner, int lanes) {
 }
 
 static int choose_lanes(const fo_planner* planner) {
-  const int64_t bytes = slice_bytes(planner) * planner->inputs;
+  const int64_t bytes = fo_slice_bytes(planner) * planner->inputs;
   const bool is_smooth =
       fo_input_itemsize(planner) == 2 && bank_conflicts(planner, 1) <= FO_BEARABLE_CONFLICTS;
   const int64_t fewest_a_lane = is_smooth ? 2 * FO_FEWEST_A_LANE : FO_FEWEST_A_LANE;
@@ -81,7 +77,7 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
   packing->transposes = !is_packed(planner, FO_INPUT);
   packing->inner = fo_divisor_of(inner);
   const int64_t group_bytes =
-      slice_bytes(planner) * inner * (planner->inputs + packing->transposes);
+      fo_slice_bytes(planner) * inner * (planner->inputs + packing->transposes);
   plan->strategy = FO_PACKED;
   plan->access = FO_VECTOR;
   plan->shifts = planner->has_options || packing->transposes;
@@ -95,7 +91,7 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
       lanes = fewer;
   }
   // Neighbouring slices already spread a warp over the banks.
-  if (inner > 2 && slice_bytes(planner) <= FO_CACHE_LINE) lanes = 1;
+  if (inner > 2 && fo_slice_bytes(planner) <= FO_CACHE_LINE) lanes = 1;
   plan->lanes = (int)fo_min(fo_floor_pow2(fo_requested_or(request->lanes, lanes)), FO_WARP);
   plan->units = planner->operands->layout.slices / inner;
 
@@ -110,7 +106,7 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
   const int64_t groups =
       fo_min(rounds * round, planner->limits->shared_per_block / 2 / group_bytes);
   packing->groups = (int)fo_max(groups / GROUP_MULTIPLE, 1) * GROUP_MULTIPLE;
-  int64_t used = packing->groups * slice_bytes(planner) * inner * planner->inputs;
+  int64_t used = packing->groups * fo_slice_bytes(planner) * inner * planner->inputs;
   if (packing->transposes) {
     const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];
     packing->runs = fo_lay_out_runs(packing->groups * fo_input_itemsize(planner), stride, false);

@@ -196,8 +196,9 @@ static void stream(const sizing* s) {
   const fo_limits* limits = planner->limits;
   fo_plan* plan = s->plan;
   int64_t lanes = plan->paneling.transposes ? FO_TRANSPOSING_PANEL_LANES : FO_STREAMING_LANES;
-  if (!planner->maps)
-    lanes = fo_clamp(fo_floor_pow2(s->length / FO_STREAMED_PANEL_ROWS), s->period, lanes);
+  const int64_t rows = planner->maps ? FO_MAPPED_PANEL_ROWS : FO_STREAMED_PANEL_ROWS;
+  if (!(planner->maps && planner->sums))
+    lanes = fo_clamp(fo_floor_pow2(s->length / rows), s->period, lanes);
   choose_columns(s, lanes < FO_STREAMING_LANES ? FO_SMALL_BLOCK : FO_MAX_THREADS,
                  fo_requested_or(request->lanes, lanes));
   int64_t splits =

@@ -121,6 +121,7 @@ enum {
   FO_FEWEST_SPLIT_PANEL_ROWS = 64,
   // A streamed panel gets a lane for each this many rows, until its runs are down to 512 bytes.
   FO_STREAMED_PANEL_ROWS = 64,
+  FO_MAPPED_PANEL_ROWS = 16,  // from stats
   FO_STREAMING_LANES = 8,
   // If it transposes, the runs that it writes must be long too.
   FO_TRANSPOSING_PANEL_LANES = 32,

@@ -97,20 +97,30 @@ struct Panel {
   template <class P>
   FO_DEVICE void fetch(const P& p, int first, int most) const {
     const int slot_bytes = p.paneling.slot_bytes;
-    FO_UNROLL for (int input = 0; input < kInputs; ++input) {
-      const int64_t step = p.operand[input ? FO_SECOND_INPUT : FO_INPUT].pack_step;
-      const char* from = from_[input] + first * step;
-      const uint32_t memory = copy_target(0);
-      uint32_t to = memory + slot + input * slot_bytes;
-      int left = min(count - first, most);
-      const auto next = [&] { to += kInputs * slot_bytes, from += step; };
-      FO_NO_UNROLL for (; left >= kDepth && !nears_end_; left -= kDepth) {
-        FO_UNROLL for (int k = 0; k < kDepth; ++k, next()) start_copy_to(to, from);
+    const uint32_t memory = copy_target(0);
+    const int64_t steps[] = {p.operand[FO_INPUT].pack_step, p.operand[FO_SECOND_INPUT].pack_step};
+    const char* from[kInputs];
+    FO_UNROLL for (int input = 0; input < kInputs; ++input) from[input] =
+        from_[input] + first * steps[input];
+    uint32_t to = memory + slot;
+    const auto copy_row = [&](auto copy) {
+      FO_UNROLL for (int input = 0; input < kInputs; ++input) {
+        copy(input);
+        to += slot_bytes, from[input] += steps[input];
       }
-      FO_NO_UNROLL for (; left > 0; --left, next()) {
-        fetch_vector(memory, to - memory, from, p.paneling.ends[input]);
-      }
+    };
+    int left = min(count - first, most);
+    FO_NO_UNROLL for (; left >= kDepth && !nears_end_; left -= kDepth) {
+      FO_UNROLL for (int k = 0; k < kDepth; ++k)
+          copy_row([&](int input) { start_copy_to(to, from[input]); });
+      end_copy_group();
     }
+    FO_NO_UNROLL for (; left > 0; --left) {
+      copy_row([&](int input) {
+        fetch_vector(memory, to - memory, from[input], p.paneling.ends[input]);
+      });
+    }
+    end_copy_group();
   }
 
   template <class P>
@@ -125,6 +135,7 @@ struct Panel {
     const bool holds = p.paneling.holds;
     const auto step = [&](auto depth, int first) {
       constexpr int kRows = decltype(depth)::value;
+      wait_for_rows(holds && !nears_end_ ? unsigned(count) / kDepth - unsigned(first) / kDepth : 0);
       take(depth, first, holds ? first : first % kDepth, [&] {
         if (!holds && (first + kRows) % kDepth == 0) fetch(p, first + kRows, kDepth);
       });
@@ -153,6 +164,13 @@ struct Panel {
   }
 
  private:
+  // So that a held panel's first rows are summed while its last are on their way.
+  static FO_DEVICE void wait_for_rows(int later_groups) {
+    if (later_groups == 0) return wait_for_own_copies();
+    if (later_groups == 1) return wait_for_copy_groups_but<1>();
+    later_groups == 2 ? wait_for_copy_groups_but<2>() : wait_for_copy_groups_but<3>();
+  }
+
   bool nears_end_ = false;  // one of its vectors reaches past an input's end
   unsigned line_;
   int64_t first_column_;

@@ -98,7 +98,6 @@ struct PanelSlices {
   template <int kDeepest, class Use>
   static FO_DEVICE void for_each_tile(const P& p, const Own& panel, Use use) {
     const auto read = [&](auto& tile, int slot, auto release) {
-      wait_for_own_copies();
       FO_UNROLL for (int i = 0; i < kInputs * tile.kDepth; ++i) {
         tile.items[i % kInputs][i / kInputs] = load<Packed>(panel.held(p, slot, i));
       }

@@ -91,7 +91,6 @@ struct PanelForward : PanelTokens<T> {
     const float scale = p.rules.scale;
     panel.template sweep<Own::kDepth>(p, [&](auto depth, int first, int slot, auto release) {
       constexpr int kDepth = decltype(depth)::value;
-      wait_for_own_copies();
       // The sums pass over a target.
       FO_UNROLL for (int v = 0; v < kWidth; ++v) {
         if (unsigned(turns[v] - first) >= kDepth) continue;
@@ -202,7 +201,6 @@ struct PanelBackward : PanelTokens<T> {
     char* to = first_row;
     panel.template sweep<4>(p, [&](auto depth, int, int slot, auto release) {
       constexpr int kDepth = decltype(depth)::value;
-      wait_for_own_copies();
       const auto tile = Base::template read<kDepth>(p, panel, slot);
       release();
       FO_UNROLL for (int k = 0; k < kDepth; ++k, to += step) {
