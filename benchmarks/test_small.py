@@ -72,6 +72,10 @@ CASES = {
         ),
     ),
     **_forward_and_both(
+        "cross_entropy with probabilities",
+        Case(lambda o: fo.cross_entropy(o.x, o.p), lambda o: F.cross_entropy(o.x, o.p), 1.0),
+    ),
+    **_forward_and_both(
         "token_logprobs",
         Case(lambda o: fo.token_logprobs(o.x, o.y).logprobs, lambda o: _picked(o.x, o.y), 0.8),
     ),
@@ -114,6 +118,7 @@ def calls_of(case: Case, device: str = "cuda") -> dict[str, Call]:
     randn = partial(torch.randn, device=device)
     o = SimpleNamespace(x=randn(TOKENS, CLASSES), y=torch.randint(CLASSES, (TOKENS,)).to(device))
     o.kept, o.dropped, o.bias, o.weight = o.x > -1, o.x <= -1, randn(CLASSES), randn(CLASSES).exp()
+    o.p = randn(TOKENS, CLASSES).softmax(1)
     o.head = randn(CLASSES, CLASSES) / CLASSES**0.5
     o.parts, o.lses = randn(4, TOKENS, 128), randn(4, TOKENS)
     leaves = [getattr(o, name).requires_grad_() for name in case.trained]

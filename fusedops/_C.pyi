@@ -33,6 +33,7 @@ STAT_EXTRA: int  # fields of the stats, before the one that entropy or smoothing
 FEW_DIMS: int  # logits with more are worked on in fp64
 MAX_DIMS: int
 LONGEST_RECOMPUTED: int  # of the slices whose stats logsumexp does not save
+LONGEST_RECOMPUTED_ACROSS: int
 
 # A slice operator's arguments follow from its traits: see csrc/python/slices.c.
 def logsumexp(
@@ -321,6 +322,16 @@ try_log_softmax = try_logsumexp
 def try_weighted_logsumexp(
     input: object, weights: object, dim: object, keepdim: object, with_signs: object, /
 ) -> Any: ...
+def try_divergence(
+    logits: object,
+    teacher_logits: object,
+    beta: object,
+    temperature: object,
+    mask: object,
+    reduction: object,
+    dtype: object,
+    /,
+) -> Any: ...
 def try_merge_attention(outputs: object, lses: object, dim: object, base: object, /) -> Any: ...
 
 # For log-probabilities, `given` is (index, entropy, ignore_index, scale, softcap), and the result
@@ -347,6 +358,7 @@ try_softmax_backward = try_tokens_backward
 try_log_softmax_backward = try_tokens_backward
 try_merge_attention_backward = try_tokens_backward
 try_linear_tokens_backward = try_tokens_backward
+try_soft_loss_backward = try_tokens_backward
 
 # Whether the kernels may take these tensors without going through PyTorch's dispatcher.
 def is_direct(*tensors: object) -> bool: ...

@@ -50,7 +50,8 @@ FO_FASTCALL(fo_py_logsumexp_backward_sums);
 FO_FASTCALL(fo_py_softmax_backward_sums);
 
 // Up to this length, backward finds a slice's maximum and sum again for less than storing them.
-enum { FO_LONGEST_RECOMPUTED = 128 };
+// Across memory, only what a thread holds in registers is as cheap to sum again.
+enum { FO_LONGEST_RECOMPUTED = 128, FO_LONGEST_RECOMPUTED_ACROSS = 16 };
 
 // merge.c
 FO_FASTCALL(fo_py_merge_attention);
@@ -94,6 +95,8 @@ FO_FASTCALL(fo_py_try_merge_attention_backward);
 FO_FASTCALL(fo_py_try_cross_entropy);
 FO_FASTCALL(fo_py_try_token_logprobs);
 FO_FASTCALL(fo_py_try_tokens_backward);
+FO_FASTCALL(fo_py_try_divergence);
+FO_FASTCALL(fo_py_try_soft_loss_backward);
 FO_FASTCALL(fo_py_try_linear_cross_entropy);
 FO_FASTCALL(fo_py_try_linear_token_logprobs);
 FO_FASTCALL(fo_py_try_linear_tokens_backward);

@@ -35,6 +35,8 @@ static PyMethodDef methods[] = {
     METHOD(try_cross_entropy, METH_FASTCALL),
     METHOD(try_token_logprobs, METH_FASTCALL),
     METHOD(try_tokens_backward, METH_FASTCALL),
+    METHOD(try_divergence, METH_FASTCALL),
+    METHOD(try_soft_loss_backward, METH_FASTCALL),
     METHOD(try_linear_cross_entropy, METH_FASTCALL),
     METHOD(try_linear_token_logprobs, METH_FASTCALL),
     METHOD(try_linear_tokens_backward, METH_FASTCALL),
@@ -73,11 +75,18 @@ static bool add_constants(PyObject* module) {
   static const struct {
     const char* name;
     long value;
-  } constants[] = {
-      CONSTANT(PARTIAL_FIELDS),      CONSTANT(STAT_EXTRA),         CONSTANT(DETAIL_FIELDS),
-      CONSTANT(MOST_UNSORTED_PICKS), CONSTANT(FEW_DIMS),           CONSTANT(MAX_DIMS),
-      CONSTANT(ERROR_LAUNCH_SHAPE),  CONSTANT(LONGEST_RECOMPUTED), CONSTANT(STATS_OF_PROBABILITIES),
-      CONSTANT(STATS_OF_TEACHER),    FO_TOKEN_FORMS(FORM)};
+  } constants[] = {CONSTANT(PARTIAL_FIELDS),
+                   CONSTANT(STAT_EXTRA),
+                   CONSTANT(DETAIL_FIELDS),
+                   CONSTANT(MOST_UNSORTED_PICKS),
+                   CONSTANT(FEW_DIMS),
+                   CONSTANT(MAX_DIMS),
+                   CONSTANT(ERROR_LAUNCH_SHAPE),
+                   CONSTANT(LONGEST_RECOMPUTED),
+                   CONSTANT(LONGEST_RECOMPUTED_ACROSS),
+                   CONSTANT(STATS_OF_PROBABILITIES),
+                   CONSTANT(STATS_OF_TEACHER),
+                   FO_TOKEN_FORMS(FORM)};
   for (size_t i = 0; i < sizeof constants / sizeof *constants; ++i) {
     if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0) return false;
   }

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from fusedops import _C
 from fusedops._spec import soft as spec
-from fusedops._spec.frameworks import fx_tracer
+from fusedops._spec.frameworks import fx_tracer, is_eager
 from fusedops._spec.linear import Model, workspace_limit
 from fusedops._spec.tokens import returned
 
@@ -37,10 +38,15 @@ def divergence(
     >>> fusedops.divergence(torch.zeros(1, 2), torch.tensor([[1.0, 3.0]]).log())
     tensor(0.1308)
     """
+    loss: Array
+    if out is None and is_eager():
+        loss = _C.try_divergence(logits, teacher_logits, beta, temperature, mask, reduction, dtype)
+        if loss is not None:
+            return loss
     if tracer := fx_tracer(logits, teacher_logits, beta, temperature, mask, out):
         return fx.record(tracer, divergence, locals())  # type: ignore[no-any-return]
     soft = spec.for_divergence(beta, temperature, mask, reduction)._replace(target=teacher_logits)
-    loss: Array = front_end_of(logits).divergence(logits, soft, dtype, out).picked
+    loss = front_end_of(logits).divergence(logits, soft, dtype, out).picked
     return loss
 
 

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from fusedops import _C
 from fusedops._spec.linear import Gradients
 from fusedops._spec.slices import Scores
+from fusedops._spec.soft import Soft
 from fusedops._spec.token_shapes import class_dim
 from fusedops._spec.tokens import FORMS, Tokens, with_arrays
 
@@ -25,6 +26,7 @@ from .ops.linear import operators as linear
 from .ops.linear.loop import Head
 from .ops.merge import operators as merge
 from .ops.slices import logsumexp, softmax
+from .ops.soft import operators as soft_loss
 from .ops.tokens import operators as on_logits
 
 # Takes the options, the saved tensors and the upstream gradients. Gives the operands' gradients.
@@ -93,6 +95,17 @@ def _of_logits(options: Any, saved: Any, *upstream: Any) -> list[Any]:
     return [on_logits.gradient(on_logits.Backward(logits, dim, tokens, pulled, True, False)).logits]
 
 
+def _of_soft_loss(options: Any, saved: Any, upstream: Tensor | None) -> list[Any]:
+    if upstream is None:
+        return [None]
+    (form, has_teacher, *numbers), (logits, target, weight, mask, stats, divisor) = options, saved
+    soft = Soft(form, has_teacher, target, weight, None, None, None, None, mask, *numbers)
+    dim = logits.ndim - 1 if has_teacher else class_dim(logits.shape, FORMS[form])
+    pulled = soft_loss.Outputs(upstream, stats, divisor)
+    call = soft_loss.Backward(logits, dim, soft, pulled, True, False, False)
+    return [soft_loss.gradient(call).logits]
+
+
 def _record_head(ctx: Any, input: Tensor, weight: Tensor, bias: Any) -> Any:
     results = _C.fill_node(ctx)
     ctx.options, formed = ctx.options
@@ -141,6 +154,7 @@ HOOKS = {
         "FusedMergeAttention", _C.try_merge_attention_backward, _of_parts
     ),
     "apply_tokens": _node("FusedTokens", _C.try_tokens_backward, _of_logits),
+    "apply_soft_loss": _node("FusedSoftLoss", _C.try_soft_loss_backward, _of_soft_loss),
     "apply_linear_tokens": _function("FusedLinearTokens", _record_head, _head_backward),
     "multiply": products.multiply,
 }

@@ -64,13 +64,21 @@ loop.is_backward = loop.tf32 = loop.unrounded = loop.takes_any_weight = False
 loop.multiply, loop.gradients, loop.ranks = lambda *_: None, gradients, None
 linear = (*host, x, *loss, results(row), loop)
 needs = _C.linear_workspace(*linear)
+soft = Record(form=_C.EACH_LOSS, has_teacher=False, target=x, weight=None, class_mask=None)
+soft.class_count = soft.scale = soft.token_weight = soft.token_mask = None
+soft.beta = soft.softcap = soft.teacher_softcap = soft.smoothing = soft.z_loss = 0.0
+soft.temperature = soft.scale_number = soft.teacher_scale = 1.0
+soft_stats = zeros(_C.STATS_OF_PROBABILITIES, 2)
+flags = Record(**vars(tokens) | {"indices": zeros(2, code=INT), "ignore_index": 0})
+linear_soft = (*host, x, flags, loss[1], results(row), loop, soft, None, None)
+soft_needs = _C.linear_soft_workspace(*linear_soft)
 
 # No type is a tensor's, nothing intercepts, and forward mode is off: see csrc/python/shortcuts.
 hooks = {"tensor_type": bytes, "parameter_type": bytes, "interceptors": ()}
 hooks |= {"forward_ad_globals": {"level": -1}, "forward_level_name": "level"}
 UNUSED_HOOKS = """is_grad_enabled is_cuda_autocasting is_cpu_autocasting autocast_dtype has_storage
 has_saved_tensor_hooks is_neg current_device allows_tf32 empty_cpu empty_cuda empty_like multiply
-dtypes save materialize apply_tokens apply_linear_tokens apply_merge_attention"""
+dtypes save materialize apply_tokens apply_soft_loss apply_linear_tokens apply_merge_attention"""
 hooks |= dict.fromkeys(UNUSED_HOOKS.split(), len)
 _C.bind_torch = functools.partial(_C.bind_torch, **hooks)
 
@@ -83,6 +91,7 @@ of_logprobs, head = (target, False, None, None, -1.0), (x, zeros(3, 3), None, 1 
 # What nodes keep.
 for_slices = ((2, None, None, 2, 1.0, None, False), (x, None, None, None, None))
 for_softmax = (for_slices[0], (None, None, None, None, x))
+for_soft_loss = (_C.EACH_LOSS, False, 1, 0, 0, 0, 0, 1), (x, x, None, None, soft_stats, None)
 numbers, arrays = (1.0, 0.0, _C.EACH_LOSS, -100, 0.0, 0.0, False), (target, *[None] * 6)
 
 CASES = [  # an entry, its arguments and its result
@@ -103,6 +112,10 @@ CASES = [  # an entry, its arguments and its result
     ("tokens_backward", (*host, x, 1, *loss, results(row, zeros(2, 2)), like_x, None), None),
     ("linear_workspace", linear, needs),
     ("linear", (*linear, zeros(needs[0], code=UINT, bits=8)), None),
+    ("soft_loss", (*host, x, 1, soft, row, soft_stats, None), None),
+    ("soft_loss_backward", (*host, x, 1, soft, row, soft_stats, None, like_x, None, None), None),
+    ("linear_soft_workspace", linear_soft, soft_needs),
+    ("linear_soft", (*linear_soft, zeros(soft_needs[0], code=UINT, bits=8)), None),
     ("has_fused_head", (*host, x, "bfloat16", 1 << 30, 2), False),
     ("linear_rescale", (*host, x, zeros(), like_x), None),
     ("plan_chunks", (2, 3, 3, 4, 1 << 20), _C.plan_chunks(2, 3, 3, 4, 1 << 20)),
@@ -124,6 +137,9 @@ CASES = [  # an entry, its arguments and its result
     ("try_merge_attention", ([x] * 20, [row] * 20, 0, 2.0), (like_x, other_row)),
     ("try_merge_attention_backward", ((-1, 2.0, True, True), (x, row), x, None), None),
     ("try_cross_entropy", (x, *of_loss), other_row),
+    ("try_cross_entropy", (x, x, *of_loss[1:]), other_row),
+    ("try_divergence", (x, x, 0.5, 2, None, "none", None), other_row),
+    ("try_soft_loss_backward", (*for_soft_loss, row), (like_x,)),
     ("try_token_logprobs", (x, *of_logprobs), None),
     ("try_tokens_backward", (numbers, (*arrays, x), row), (like_x,)),
     ("try_tokens_backward", (numbers, (*arrays, x), None), None),

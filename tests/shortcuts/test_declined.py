@@ -14,6 +14,7 @@ ON_SLICES = ["input", "dim", "scale", "bias", "mask", "dtype"]
 OF_LOSSES = ["input", "target", "weight", "ignore_index", "reduction", "label_smoothing"]
 OF_LOSSES += ["scale", "softcap", "z_loss", "token_weight", "dtype", "check_targets"]
 OF_LOGPROBS = ["index", "scale", "softcap", "entropy", "ignore_index", "details"]
+OF_DIVERGENCES = ["beta", "temperature", "mask", "reduction", "dtype"]
 OF_HEADS = ["linear_weight", "linear_bias", "max_workspace_bytes"]
 ARGUMENTS = {
     "logsumexp: plain": [*ON_SLICES, "keepdim"],
@@ -21,6 +22,8 @@ ARGUMENTS = {
     "merge_attention: listed": ["outputs", "lses", "dim", "base"],
     "merge_attention: stacked": ["outputs", "lses", "dim", "base"],
     "cross_entropy: mean": [*OF_LOSSES, "mask"],
+    "cross_entropy: probabilities, mean": [*OF_LOSSES, "mask"],
+    "divergence: mean": ["logits", "teacher_logits", *OF_DIVERGENCES],
     "token_logprobs: plain": ["logits", *OF_LOGPROBS],
     "linear_cross_entropy: mean": [*OF_LOSSES, *OF_HEADS, "skip_ignored", "details"],
     "linear_token_logprobs: plain": ["input", *OF_LOGPROBS, *OF_HEADS],

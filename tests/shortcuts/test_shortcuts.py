@@ -30,6 +30,8 @@ ONE_OF_EACH = [
     "log_softmax: scale",
     "merge_attention: listed",
     "cross_entropy: mask",
+    "cross_entropy: probabilities, weight",
+    "divergence: reverse",
     "token_logprobs: scales",
     "linear_cross_entropy: bias",
     "linear_token_logprobs: entropy",

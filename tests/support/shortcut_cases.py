@@ -190,6 +190,23 @@ def _tokens():
     yield from _on_tokens(fusedops.token_logprobs, usual, _OF_LOGPROBS | more)
 
 
+def _soft():
+    usual = {"input": lambda m: m.trained(6, 16), "target": lambda m: m.weights(6, 16)}
+    cases = {name: _OF_LOSSES[name] for name in ("mean", "weight", "numbers", "dtype", "wide")}
+    cases["images"] = lambda m: {"input": m.trained(2, 16, 3), "target": m.weights(2, 16, 3)}
+    cases["wider"] = lambda m: {"target": m.weights(6, 16, dtype=f64), "reduction": "none"}
+    named = {f"probabilities, {name}": own for name, own in cases.items()}
+    yield from _on_tokens(fusedops.cross_entropy, usual, named)
+    usual = {"logits": lambda m: m.trained(6, 16), "teacher_logits": lambda m: m.fixed(6, 16)}
+    cases = {
+        "mean": lambda m: {},
+        "reverse": lambda m: {"beta": 1, "temperature": 0.7, "mask": m.mask(6), "dtype": f16},
+        "mixture": lambda m: {"beta": 0.4, "reduction": "none"},
+        "one token": lambda m: {"logits": m.trained(16), "teacher_logits": m.fixed(16, dtype=f64)},
+    }
+    yield from _on_tokens(fusedops.divergence, usual, cases)
+
+
 def _heads():
     usual = {"input": lambda m: m.trained(6, 8), "linear_weight": lambda m: m.trained(16, 8)}
     more = {
@@ -215,7 +232,7 @@ def _heads():
 
 CASES = {
     f"{case.function.__name__}: {name}": case
-    for family in (_slices, _merges, _tokens, _heads)
+    for family in (_slices, _merges, _tokens, _soft, _heads)
     for name, case in family()
 }
 

@@ -19,7 +19,7 @@ typedef struct {
   X(is_grad_enabled) X(is_cuda_autocasting) X(is_cpu_autocasting) X(autocast_dtype)            \
   X(has_saved_tensor_hooks) X(has_storage) X(is_neg) X(current_device) X(allows_tf32)          \
   X(empty_cpu) X(empty_cuda) X(empty_like) X(multiply) X(dtypes) X(save) X(materialize)                               \
-  X(apply_tokens) X(apply_linear_tokens) X(apply_merge_attention)
+  X(apply_tokens) X(apply_soft_loss) X(apply_linear_tokens) X(apply_merge_attention)
 // clang-format on
 
 #define FO_HOOK_MEMBER(name) PyObject* name;

@@ -73,12 +73,17 @@ static fo_dtype promoted(fo_shortcut* s, const fo_tensor* const* floats) {
   return dtype;
 }
 
+static bool is_short(const fo_slice_call* call, const shape* whole) {
+  if ((call->reduced & (call->reduced - 1)) != 0) return false;
+  const int dim = __builtin_ctzll(call->reduced);
+  const int own = dim - whole->ndim + call->input->ndim;
+  const bool is_dense = own >= 0 && call->input->strides[own] == fo_itemsize(call->input->dtype);
+  return whole->sizes[dim] <= (is_dense ? FO_LONGEST_RECOMPUTED : FO_LONGEST_RECOMPUTED_ACROSS);
+}
+
 static const fo_tensor* new_stats(fo_shortcut* s, const fo_tensor* const* floats,
                                   const fo_slice_call* call, const shape* whole, bool has_sums) {
-  const bool has_one_dim = (call->reduced & (call->reduced - 1)) == 0;
-  if (!has_sums && has_one_dim &&
-      whole->sizes[__builtin_ctzll(call->reduced)] <= FO_LONGEST_RECOMPUTED)
-    return NULL;
+  if (!has_sums && is_short(call, whole)) return NULL;
   fo_dtype dtype = call->result->dtype;
   for (int i = 0; i < FLOAT_OPERANDS; ++i)
     dtype = fo_working_dtype(dtype, floats[i] ? floats[i]->dtype : FO_F32);

@@ -6,13 +6,13 @@
 
 enum { DEFAULT_IGNORE_INDEX = -100 };
 
-static double finite_number(fo_shortcut* s, PyObject* object) {
+double fo_finite(fo_shortcut* s, PyObject* object) {
   const double number = fo_number(s, object);
   fo_take_if(s, isfinite(number));
   return number;
 }
 
-static fo_token_form read_reduction(fo_shortcut* s, PyObject* name) {
+fo_token_form fo_read_reduction(fo_shortcut* s, PyObject* name) {
   if (!fo_take_if(s, PyUnicode_CheckExact(name))) return FO_EACH_LOSS;
   if (PyUnicode_CompareWithASCIIString(name, "mean") == 0) return FO_MEAN_LOSS;
   if (PyUnicode_CompareWithASCIIString(name, "sum") == 0) return FO_TOTAL_LOSS;
@@ -20,29 +20,28 @@ static fo_token_form read_reduction(fo_shortcut* s, PyObject* name) {
   return FO_EACH_LOSS;
 }
 
-static fo_token_options read_options(fo_shortcut* s, PyObject* const* given, bool is_loss) {
+fo_token_options fo_read_token_options(fo_shortcut* s, PyObject* const* given, bool is_loss) {
   fo_token_options options = {.ignore_index = is_loss ? DEFAULT_IGNORE_INDEX : 0};
   if (given[FO_GIVEN_IGNORE_INDEX] != Py_None) {
     options.ignore_index = fo_integer(s, given[FO_GIVEN_IGNORE_INDEX]);
     options.has_ignored = !is_loss;
   }
   if (given[FO_GIVEN_SOFTCAP] != Py_None) {
-    options.softcap = finite_number(s, given[FO_GIVEN_SOFTCAP]);
+    options.softcap = fo_finite(s, given[FO_GIVEN_SOFTCAP]);
     fo_take_if(s, options.softcap > 0);
   }
   if (!is_loss) {
     options.form = fo_flag(s, given[FO_GIVEN_FORM]) ? FO_LOGPROBS_AND_ENTROPY : FO_LOGPROBS;
     return options;
   }
-  options.form = read_reduction(s, given[FO_GIVEN_FORM]);
-  options.z_loss = finite_number(s, given[FO_GIVEN_Z_LOSS]);
+  options.form = fo_read_reduction(s, given[FO_GIVEN_FORM]);
+  options.z_loss = fo_finite(s, given[FO_GIVEN_Z_LOSS]);
   options.smoothing = fo_number(s, given[FO_GIVEN_SMOOTHING]);
   fo_take_if(s, options.smoothing >= 0 && options.smoothing <= 1);
   return options;
 }
 
-// An fp64 one would make all of the arithmetic fp64, on which the front ends differ.
-static const fo_tensor* constant(fo_shortcut* s, PyObject* object, fo_dtype working) {
+const fo_tensor* fo_constant(fo_shortcut* s, PyObject* object, fo_dtype working) {
   const fo_tensor* view = fo_floats(s, object);
   if (view) fo_take_if(s, fo_working_dtype(view->dtype, working) == working);
   fo_take_if(s, !fo_is_tracked(s, view));
@@ -52,8 +51,8 @@ static const fo_tensor* constant(fo_shortcut* s, PyObject* object, fo_dtype work
 static void read_scale(fo_shortcut* s, PyObject* object, fo_dtype working, int most_dims,
                        fo_token_call* call) {
   const bool is_number = fo_is_number(object);
-  call->scale_number = is_number ? finite_number(s, object) : 1;
-  call->scale = is_number ? NULL : constant(s, object, working);
+  call->scale_number = is_number ? fo_finite(s, object) : 1;
+  call->scale = is_number ? NULL : fo_constant(s, object, working);
   if (call->scale) fo_take_if(s, call->scale->dtype == working && call->scale->ndim <= most_dims);
 }
 
@@ -64,7 +63,7 @@ static bool read_index(fo_shortcut* s, PyObject* object, fo_token_call* call) {
                                  (index->dtype == FO_I32 && ignored == (int32_t)ignored)));
 }
 
-static fo_dtype loss_dtype(fo_shortcut* s, PyObject* chosen, fo_dtype logits) {
+fo_dtype fo_loss_dtype(fo_shortcut* s, PyObject* chosen, fo_dtype logits) {
   const bool is_cast = chosen == Py_None && FO_IS_16_BITS(logits) && fo_is_autocasting(s);
   return is_cast ? FO_F32 : fo_float_dtype(s, chosen, logits);
 }
@@ -72,16 +71,16 @@ static fo_dtype loss_dtype(fo_shortcut* s, PyObject* chosen, fo_dtype logits) {
 bool fo_prepare_tokens(fo_shortcut* s, PyObject* const* given, bool is_loss, fo_dtype logits,
                        const int64_t* shape, int ndim, bool keeps_stats, fo_token_call* call) {
   const int64_t classes = call->options.classes;
-  call->options = read_options(s, given, is_loss);
+  call->options = fo_read_token_options(s, given, is_loss);
   call->options.classes = classes;
   const fo_form_traits form = fo_traits_of(call->options.form);
   const fo_dtype dtype =
-      is_loss ? loss_dtype(s, given[FO_GIVEN_DTYPE], logits) : fo_working_dtype(logits, FO_F32);
+      is_loss ? fo_loss_dtype(s, given[FO_GIVEN_DTYPE], logits) : fo_working_dtype(logits, FO_F32);
   const fo_dtype working = fo_working_dtype(logits, dtype);
   read_scale(s, given[FO_GIVEN_SCALE], working, is_loss ? 0 : ndim, call);
   if (is_loss) {
-    call->class_weight = constant(s, given[FO_GIVEN_WEIGHT], working);
-    call->token_weight = constant(s, given[FO_GIVEN_TOKEN_WEIGHT], working);
+    call->class_weight = fo_constant(s, given[FO_GIVEN_WEIGHT], working);
+    call->token_weight = fo_constant(s, given[FO_GIVEN_TOKEN_WEIGHT], working);
     call->mask = fo_operand(s, given[FO_GIVEN_MASK]);
   }
   if (!read_index(s, given[FO_GIVEN_INDEX], call) || !fo_take_if(s, ndim < FO_FEW_DIMS))
@@ -185,7 +184,10 @@ static PyObject* try_forward(PyObject* const* args, Py_ssize_t count, bool is_lo
 
 FO_FASTCALL(fo_py_try_cross_entropy) {
   (void)module;
-  return try_forward(args, count, true);
+  PyObject* answer = try_forward(args, count, true);
+  if (answer != Py_None) return answer;
+  Py_DECREF(answer);
+  return fo_try_probabilities(args[0], args + 1);
 }
 
 FO_FASTCALL(fo_py_try_token_logprobs) {

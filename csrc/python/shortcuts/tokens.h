@@ -24,6 +24,16 @@ enum {
   FO_LOSS_ARGUMENTS,
 };
 
+double fo_finite(fo_shortcut* s, PyObject* object);
+fo_token_form fo_read_reduction(fo_shortcut* s, PyObject* name);
+fo_token_options fo_read_token_options(fo_shortcut* s, PyObject* const* given, bool is_loss);
+fo_dtype fo_loss_dtype(fo_shortcut* s, PyObject* chosen, fo_dtype logits);
+// An fp64 one would make all of the arithmetic fp64, on which the front ends differ.
+const fo_tensor* fo_constant(fo_shortcut* s, PyObject* object, fo_dtype working);
+
+// soft.c: a whole shortcut.
+PyObject* fo_try_probabilities(PyObject* logits, PyObject* const* given);
+
 // What is saved for backward, before the operands.
 enum { FO_SAVED_TOKEN_ARRAYS = 7 };
 #define FO_SAVED_TOKENS(call)                                                             \

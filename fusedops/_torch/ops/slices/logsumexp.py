@@ -66,17 +66,23 @@ class Summing(NamedTuple):
     wanted: Wanted
 
 
-def _is_short(request: Request) -> bool:
-    dims = request.dims
-    if len(dims) != 1:
-        return len(dims) == 0
-    short = request.shape[dims[0]] <= _C.LONGEST_RECOMPUTED
+def _holds(comparison: Any) -> bool:
     if torch.compiler.is_compiling():
         # A plain comparison would split a dynamic size into two graphs.
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-        return statically_known_true(short)
-    return bool(short)
+        return statically_known_true(comparison)
+    return bool(comparison)
+
+
+def _is_short(request: Request) -> bool:
+    dims = request.dims
+    if len(dims) != 1:
+        return len(dims) == 0
+    input, own = request.scores.input, dims[0] - len(request.shape)
+    is_dense = -own <= input.ndim and _holds(input.stride(own) == 1)
+    longest = _C.LONGEST_RECOMPUTED if is_dense else _C.LONGEST_RECOMPUTED_ACROSS
+    return _holds(request.shape[own] <= longest)
 
 
 def _sums_a_gradient(request: Request) -> bool:
