@@ -9,7 +9,8 @@ typedef enum { FO_FLOATS, FO_BOOLS, FO_INDICES } fo_contents;
 
 // For what only a faulty front end would get wrong.
 static inline bool fo_require(bool holds, const char* what, fo_error* error) {
-  return holds || fo_fail(error, FO_ERROR_ARGUMENT, "this call is malformed: expected %s", what);
+  if (!holds) fo_fail(error, FO_ERROR_ARGUMENT, "this call is malformed: expected %s", what);
+  return holds;
 }
 
 // The arithmetic can hold the number, and for the second its reciprocal too. 0 passes both.

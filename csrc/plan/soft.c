@@ -86,8 +86,10 @@ static int ring_bytes_a_thread(const fo_planner* planner, const fo_plan* plan) {
   return FO_MOVES_VECTORS(plan->access) ? FO_SOFT_RING * FO_SOFT_PACK * pair : 0;
 }
 
-static int64_t lanes_of_many_tokens(const fo_plan* plan, int64_t packs, bool writes) {
-  const int64_t each = writes ? FO_SOFT_PACKS_TO_WRITE : FO_SOFT_PACKS_TO_SUM;
+static int64_t lanes_of_many_tokens(const fo_soft_job* job, const fo_plan* plan, int64_t packs) {
+  const bool writes = job->extras.differentiates;
+  const int64_t each = (writes ? FO_SOFT_PACKS_TO_WRITE : FO_SOFT_PACKS_TO_SUM)
+                       << job->options.has_teacher;
   const int64_t most = writes ? FO_MOST_SOFT_WRITERS : plan->threads;
   // Shorter tokens get these lanes even so, for the sake of longer runs.
   const int64_t for_runs = fo_clamp(fo_floor_pow2(packs * 5 / 2 / each), FO_FEWEST_VECTOR_LANES,
@@ -96,11 +98,11 @@ static int64_t lanes_of_many_tokens(const fo_plan* plan, int64_t packs, bool wri
   return fo_max(fo_min(fo_floor_pow2(packs / each), most), fo_min(fewest, fo_ceil_pow2(packs)));
 }
 
-static void size_rows(const fo_planner* planner, const fo_plan* plan, bool writes,
+static void size_rows(const fo_soft_job* job, const fo_planner* planner, const fo_plan* plan,
                       fo_plan_request* wanted) {
   const int64_t packs = fo_ceil_div(fo_axis_length(planner), FO_SOFT_PACK);
   const int64_t full_chip = (int64_t)planner->limits->multiprocessors * FO_THREADS_TO_FILL;
-  int64_t lanes = lanes_of_many_tokens(plan, packs, writes);
+  int64_t lanes = lanes_of_many_tokens(job, plan, packs);
   while (plan->units * lanes < full_chip && lanes < packs) lanes *= 2;
   wanted->lanes = (int)fo_requested_or(wanted->lanes, fo_min(lanes, plan->threads));
   if (plan->units * lanes >= full_chip && lanes <= (int64_t)plan->threads * FO_PORTABLE_CLUSTER)
@@ -113,6 +115,45 @@ static void size_memory(const fo_planner* planner, fo_plan* plan) {
                                  (int64_t)plan->threads / plan->lanes * STATE_VALUES);
   plan->scratch_bytes = values * real_bytes;
   plan->shared_bytes = plan->scratch_bytes + plan->threads * ring_bytes_a_thread(planner, plan);
+}
+
+// For the usual options, with no operand for each token.
+static bool plan_few_classes(const fo_soft_job* job, fo_planner planner, fo_plan* plan) {
+  const fo_operands* operands = &job->operands;
+  const int64_t classes = fo_axis_length(&planner);
+  const int64_t target_bytes = classes * itemsize_of(&planner, FO_SOFT_TARGET);
+  const bool suits = operands->layout.slices * classes >= FO_FEWEST_STAGED_ELEMENTS &&
+                     fo_slice_bytes(&planner) + target_bytes <= FO_LONGEST_WHOLE_SOFT_TOKEN;
+  if (planner.request->strategy ? planner.request->strategy != FO_PACKED : !suits) return false;
+  for (int operand = FO_SOFT_SCALE; operand < FO_SOFT_OPERANDS; ++operand) {
+    if (fo_has(operands, operand)) return false;
+  }
+  planner.maps = job->extras.differentiates;
+  planner.needs_scratch = true;
+  planner.staged = 1U << FO_SOFT_LOGITS | 1U << FO_SOFT_TARGET | 1U << FO_SOFT_GRADIENT;
+  planner.slice_places = (int)fo_min(target_bytes / fo_input_itemsize(&planner), INT32_MAX);
+  return has_usual_options(job) && job->extras.measures != job->extras.differentiates &&
+         job->extras.tiles == 0 && fo_plan_whole_slices(&planner, plan);
+}
+
+static void plan_teams(const fo_soft_job* job, const fo_planner* planner, fo_limits* usable,
+                       fo_plan_request* wanted, fo_plan* plan) {
+  const bool is_short = fo_slice_bytes(planner) < FO_SHORTEST_SHARED_TOKEN;
+  plan->strategy = FO_HAS_TEAMS(wanted->strategy)                      ? wanted->strategy
+                   : is_short || fo_lies_across(&job->operands.layout) ? FO_COLUMNS
+                                                                       : FO_ROWS;
+  plan->across = plan->strategy == FO_COLUMNS;
+  choose_access(job, planner, plan);
+  const bool takes_one_pass = fo_measures_in_one_pass(job, plan);
+  usable->has_workspace &= takes_one_pass;  // a grid's second launch can only finish a sum
+  const int bytes_a_thread = ring_bytes_a_thread(planner, plan) + STATE_VALUES * (int)sizeof(float);
+  plan->threads = (int)fo_min(fo_block_threads(wanted, FO_MAX_THREADS),
+                              fo_floor_pow2(usable->shared_per_block / bytes_a_thread));
+  if (!plan->across) size_rows(job, planner, plan, wanted);
+  // A lane's runs must be whole slabs apart.
+  if (job->extras.slab_step != 0) wanted->lanes = (int)fo_max(wanted->lanes, FO_STEP / plan->width);
+  fo_plan_teams(planner, plan);
+  size_memory(planner, plan);
 }
 
 bool fo_plan_soft(const fo_soft_job* job, const fo_limits* limits, const fo_plan_request* request,
@@ -132,23 +173,7 @@ bool fo_plan_soft(const fo_soft_job* job, const fo_limits* limits, const fo_plan
                               .avoids_awkward_clusters = true,
                               .limits = &usable,
                               .request = &wanted};
-  const bool is_short = fo_slice_bytes(&planner) < FO_SHORTEST_SHARED_TOKEN;
-  plan->strategy = FO_HAS_TEAMS(request->strategy)      ? request->strategy
-                   : is_short || fo_lies_across(layout) ? FO_COLUMNS
-                                                        : FO_ROWS;
-  plan->across = plan->strategy == FO_COLUMNS;
-  choose_access(job, &planner, plan);
-  const bool takes_one_pass = fo_measures_in_one_pass(job, plan);
-  usable.has_workspace &= takes_one_pass;  // a grid's second launch can only finish a sum
-  const int bytes_a_thread =
-      ring_bytes_a_thread(&planner, plan) + STATE_VALUES * (int)sizeof(float);
-  plan->threads = (int)fo_min(fo_block_threads(request, FO_MAX_THREADS),
-                              fo_floor_pow2(limits->shared_per_block / bytes_a_thread));
-  if (!plan->across) size_rows(&planner, plan, job->extras.differentiates, &wanted);
-  // A lane's runs must be whole slabs apart.
-  if (job->extras.slab_step != 0) wanted.lanes = (int)fo_max(wanted.lanes, FO_STEP / plan->width);
-  fo_plan_teams(&planner, plan);
-  size_memory(&planner, plan);
+  if (!plan_few_classes(job, planner, plan)) plan_teams(job, &planner, &usable, &wanted, plan);
   if (job->extras.total) fo_plan_totals(&planner, plan);
   return fo_finish_plan(&planner, plan, error);
 }

@@ -47,9 +47,13 @@ enum {
   FO_SMALLEST_BOX_BYTES = 12 << 10,
   // A shorter row leaves a team little but the edges that it peels.
   FO_SHORTEST_PEELED_ROW = 64,
-  FO_SHORTEST_BYTES_OUT_OF_STEP = 1024,  // with its mask or its bias
-  // From here on, the general tile sums fp32 as fast as memory gives it.
-  FO_SHORTEST_GENERAL_ROW = 256,
+  FO_SHORTEST_BYTES_OUT_OF_STEP = 768,  // with its mask or its bias
+  // From here on the general tile beats a box, and from the second if its packs are aligned.
+  FO_SHORTEST_GENERAL_ROW = 200,
+  FO_SHORTEST_ALIGNED_GENERAL_ROW = 48,
+  // Across memory it beats one that a cluster must hold, and up to the second, any.
+  FO_LONGEST_HELD_BOX = 4096,
+  FO_LONGEST_GENERAL_COLUMN = 8,
   // Shorter lines waste most of each load across the axis, and of each unaligned panel or store.
   FO_SHORTEST_LINE_BYTES = 64,
   FO_SHORTEST_PANEL_BYTES = 128,
@@ -108,7 +112,7 @@ enum {
   // For a lane, more than the first leaves too few warps, and less than the last too little work.
   // Above the second, more lanes pay even if they spare no bank conflict.
   FO_MOST_A_LANE = 520,
-  FO_PLENTY_A_LANE = 260,
+  FO_PLENTY_A_LANE = 280,
   FO_FEWEST_A_LANE = 24,
   // Up to this many turns of shared memory for a load cost less than more lanes do.
   FO_BEARABLE_CONFLICTS = 3,
@@ -124,7 +128,7 @@ enum {
   FO_MAPPED_PANEL_ROWS = 16,  // from stats
   FO_STREAMING_LANES = 8,
   // If it transposes, the runs that it writes must be long too.
-  FO_TRANSPOSING_PANEL_LANES = 32,
+  FO_TRANSPOSING_PANEL_LANES = 16,
   FO_TRANSPOSED_PANEL_BYTES = 320,
   // A panel that is read twice is cut into this many waves, since writes take uneven times.
   FO_WAVES_OF_TWO_PASSES = 3,
@@ -136,6 +140,8 @@ enum {
   // Between two passes.
   FO_HELD_PANEL_BYTES = 416,
   FO_MOST_HELD_LANES = 64,
+  // With options, a taller panel is read twice: each of its narrow blocks makes a table of them.
+  FO_MOST_SHIFTED_ROWS_TO_HOLD = 4096,
   // Hundredths of the memory floor. The first two are divided by a panel's vectors, and the third
   // by a thread's.
   FO_COST_OF_HALOS = 300,
@@ -166,6 +172,7 @@ enum {
   // Runs of less than 64 bytes a team and access leave L2 too many requests.
   FO_FEWEST_VECTOR_LANES = 4,
   FO_FEWEST_SCALAR_LANES = 8,
+  FO_FEWEST_GENERAL_PACK_LANES = 2,  // which are bound by their instructions
   FO_FEWEST_LANES_TO_REDUCE = 8,
   // Fewer can't peel up to a cache line, and their writes end within sectors.
   FO_FEWEST_PEELING_WRITERS = 16,
@@ -240,6 +247,8 @@ enum {
   FO_PARTS_A_LANE = 4,
   // More would leave too few of a block's threads along a row.
   FO_MOST_PART_LANES = 16,
+  // In backward a thread takes two shares to make up for its set-up, if a row keeps these lanes.
+  FO_FEWEST_HEAD_LANES = 4,
 };
 
 // The linear forms: plan/chunks.c.
@@ -264,9 +273,12 @@ enum {
 // Soft targets: plan/soft.c.
 enum {
   // A thread's packs of eight classes. With this many, joining its team costs little beside them.
+  // A teacher's longer set-up takes twice as many.
   FO_SOFT_PACKS_TO_SUM = 32,
   FO_SOFT_PACKS_TO_WRITE = 18,
   FO_MOST_SOFT_WRITERS = 1024,
+  // A thread takes whole tokens of up to this many bytes, in both inputs.
+  FO_LONGEST_WHOLE_SOFT_TOKEN = 800,
 };
 
 // The fused head: plan/head.c.

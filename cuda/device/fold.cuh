@@ -3,8 +3,12 @@
 
 #include <cmath>
 #include <hardware.cuh>
+#include <type_traits>
 
 namespace fo {
+
+template <auto kValue>
+using Constant = std::integral_constant<decltype(kValue), kValue>;
 
 struct Add {
   template <class Real>

@@ -41,6 +41,17 @@ struct BoxSeat {
   FO_DEVICE int existing(int slice) const { return slice < width ? slice : 0; }
 };
 
+// Calls visit(the first place, a Constant) on a whole slice's strips, each of a length that is
+// known.
+template <class Visit>
+FO_DEVICE void in_strips(int length, Visit visit) {
+  int first = 0;
+  FO_NO_UNROLL for (; first + 8 <= length; first += 8) visit(first, Constant<8>());
+  if (length & 4) visit(first, Constant<4>());
+  if (length & 2) visit(length & -4, Constant<2>());
+  if (length & 1) visit(length - 1, Constant<1>());
+}
+
 template <class P>
 class Stage {
  public:
@@ -132,6 +143,25 @@ class Stage {
   FO_DEVICE int offset_in_box(int operand, const BoxSeat& own) const {
     const fo_region& region = s_.region[operand];
     return own.column * region.step[kLine] + own.group * region.step[kGroups];
+  }
+
+  // Where `first`, the cursor of the box's first slice, leads to for another.
+  FO_DEVICE char* in_global(const Cursor& first, int operand, const BoxSeat& own) const {
+    return first.at[operand] + unsigned(own.column) * p_.dims[kLine].stride[operand] +
+           unsigned(own.group) * p_.dims[kGroups].stride[operand];
+  }
+
+  // For a plan of whole slices: calls visit(a seat) for each of this thread's.
+  template <class Visit>
+  FO_DEVICE void for_each_whole_slice(Visit visit) const {
+    const unsigned slices = groups_ * s_.columns.count;
+    FO_NO_UNROLL for (unsigned index = threadIdx.x; index < slices; index += blockDim.x) {
+      BoxSeat own = {};
+      own.group = quotient(index, s_.columns);
+      own.column = index - own.group * s_.columns.count;
+      if (own.column >= columns_) break;  // the line's end, in a box of one group
+      visit(own);
+    }
   }
 
   // Of the output's piece that starts at `from` in the present chunk.

@@ -60,6 +60,25 @@ def test_every_team(kernel_device, beta, plan):
             assert _plans.last()["lanes"] == plan["lanes"]
 
 
+@pytest.mark.sanitize
+@every_beta
+@pytest.mark.parametrize("classes", [3, 15, 32])
+def test_a_thread_takes_few_classes_whole(kernel_device, beta, classes):
+    for dtypes in [(BF16, torch.float32), (torch.float32, torch.float16)]:
+        rows = pair((301, classes), kernel_device, *dtypes)
+        columns = [each.mT for each in pair((2, classes, 133), kernel_device, *dtypes)]
+        for logits, teacher in (rows, columns):
+            with torch.no_grad():
+                logits[..., ::7, 1] += 20
+                teacher[..., ::14, 1] += 20
+            with _plans.forced(strategy="packed"):
+                for reduction in ("mean", "none"):
+                    check_divergence(
+                        logits, teacher, 128, beta=beta, temperature=1.3, reduction=reduction
+                    )
+                assert _plans.last()["strategy"] == "packed"
+
+
 @settings(max_examples=25)
 @given(data=st.data())
 def test_any_layout(device, data):

@@ -68,6 +68,24 @@ def test_options(device, names):
         check_cross_entropy(random(shape, dtype, device), target, 64, torch.float32, **options)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("names", [[], ["label_smoothing", "scale", "z_loss"]], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [*zip(DTYPES[:3], DTYPES[:3], strict=True), (BF16, torch.float32)], ids=str
+)
+def test_a_thread_takes_few_classes_whole(kernel_device, names, dtypes):
+    for shape in [(301, 1), (700, 15), (130, 64), (2, 21, 9, 15), (150, 6, 3)]:
+        logits = random(shape, dtypes[0], kernel_device)
+        target = probabilities(shape, dtypes[1], kernel_device)
+        if shape[1] > 1 and not names:
+            logits.detach()[::2, 0], target[::2, 0] = -math.inf, 0
+        options = options_for(names, target)
+        with _plans.forced(strategy="packed"):
+            for reduction in ("mean", "none"):
+                check_cross_entropy(logits, target, 64, reduction=reduction, **options)
+            assert _plans.last()["strategy"] == "packed"
+
+
 @pytest.mark.parametrize("name", ["scale", "weight", "token_weight"])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_trained_option(device, name, reduction):

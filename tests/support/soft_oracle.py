@@ -29,10 +29,15 @@ def reduced(losses, reduction, count=None):
     )
 
 
+def below_largest(logits):
+    """A leader's gradient is then what the others leave, and not float64's rounding of 1 - s."""
+    return logits - logits.amax(-1, keepdim=True) if logits.numel() else logits
+
+
 def divergence(logits, teacher, beta=0.0, temperature=1.0, mask=None, reduction="mean"):
     if mask is not None:
         logits, teacher = [torch.where(mask[..., None], each, 0) for each in (logits, teacher)]
-    s, t = (logits / temperature).log_softmax(-1), (teacher / temperature).log_softmax(-1)
+    s, t = [(below_largest(each) / temperature).log_softmax(-1) for each in (logits, teacher)]
     if beta in (0, 1):
         losses = relative_entropy(s, t) if beta else relative_entropy(t, s)
     else:

@@ -186,18 +186,22 @@ FO_RULE fo_real fo_surprisal(const fo_soft_map* map, fo_real score, fo_real targ
   return FO_SELECT(score == -INFINITY, FO_SELECT(target == 0, target, surprisal), surprisal);
 }
 
-// KL(t || s), whose gradient alone needs no sum.
+// KL(t || s), whose gradient alone needs no sum. In either KL `other` is t - s, from the gap where
+// that is small. So its sum is what the softmaxes' roundings have added to every gap.
 FO_RULE fo_soft_class fo_forward_class(fo_soft_pair p) {
   const fo_real pulled = fo_weighted(p.t, -p.gap);
   const fo_real term = fo_divergence_term(p.t, p.s, -p.gap, pulled);
-  const fo_soft_class own = {term, FO_ALL(0),
-                             FO_SELECT(fo_abs_of(p.gap) < FO_SMALL_GAP, term + pulled, p.s - p.t)};
+  const fo_real gradient = FO_SELECT(fo_abs_of(p.gap) < FO_SMALL_GAP, term + pulled, p.s - p.t);
+  const fo_soft_class own = {term, -gradient, gradient};
   return own;
 }
 
 FO_RULE fo_soft_class fo_reverse_class(const fo_soft_map* map, fo_soft_pair p) {
-  const fo_soft_class own = {fo_divergence_term(p.s, p.t, p.gap, fo_weighted(p.s, p.gap)),
-                             FO_ALL(0), fo_weighted(p.s, -p.gap - map->pull)};
+  const fo_real pulled = fo_weighted(p.s, p.gap);
+  const fo_real term = fo_divergence_term(p.s, p.t, p.gap, pulled);
+  const fo_soft_class own = {term,
+                             FO_SELECT(fo_abs_of(p.gap) < FO_SMALL_GAP, term + pulled, p.t - p.s),
+                             fo_weighted(p.s, -p.gap - map->pull)};
   return own;
 }
 

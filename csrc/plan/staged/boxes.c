@@ -254,8 +254,8 @@ bool fo_plan_whole_slices(const fo_planner* planner, fo_plan* plan) {
   const int64_t fitting =
       fo_requested_or(planner->request->thread_bytes, FO_WHOLE_BOX_BYTES) / bytes;
   const int64_t slices = fo_max(fo_min(fitting, spread), 1) * plan->threads;
-  plan->staging.has_vector_rows =
-      has_vector_rows(planner, FO_INPUT) && (!planner->maps || has_vector_rows(planner, FO_OUTPUT));
+  plan->staging.has_vector_rows = planner->inputs == 1 && has_vector_rows(planner, FO_INPUT) &&
+                                  (!planner->maps || has_vector_rows(planner, FO_OUTPUT));
   return try_whole_slices(&s, slices, s.groups) || try_whole_slices(&s, slices, 1) ||
          fo_give_up(plan);
 }

@@ -8,6 +8,12 @@
 
 namespace fo {
 
+// Whether a class's gradient needs that sum.
+template <class Kind, class Real>
+FO_DEVICE bool needs_pull(const SoftParams<Real>& p) {
+  return !Kind::kHasTeacher || p.rules.beta != 0;
+}
+
 struct AgainstProbabilities {
   static constexpr bool kHasTeacher = false, kHasOther = true;
 

@@ -9,6 +9,8 @@ constexpr int kPacks = 2, kClasses = kPacks * kSoftPack;  // that share a restat
 // A divergence's maxima may lag this far behind. Each is still a class's score, so backward finds a
 // leader that is the true one, or none.
 constexpr float kSlack = 2;
+// Packs that weigh up to this many times the divergence so far need no series for their small gaps.
+constexpr float kMostCancelled = 4;
 
 struct Packs {
   ScoredPack<float> item[kPacks];
@@ -102,16 +104,23 @@ struct alignas(FO_VECTOR_BYTES) DivergenceState {
     if (fmax(top_a - a.max, top_b - b.max) * term_of.rate > kSlack)
       *this = against(top_a, top_b, term_of);
     const float shift = b.max - a.max;
-    const auto sum = [](DivergenceState first, const DivergenceState& second) {
-      return first.add(second), first;
-    };
-    add(fold<kClasses>(sum, [&](int i) {
-      const float of_a = term_of(a_at(i) - a.max), of_b = term_of(b_at(i) - b.max);
-      const float gap = ((b_at(i) - a_at(i)) - shift) * term_of.rate;
-      const float own = R::fo_weighted(of_a, gap);
-      return DivergenceState{
-          {0, of_a}, {0, of_b}, own, R::fo_divergence_term(of_a, of_b, gap, own)};
-    }));
+    float of_a[kClasses], of_b[kClasses], distances[kClasses], moment = 0;
+    FO_UNROLL for (int i = 0; i < kClasses; ++i) {
+      of_a[i] = term_of(a_at(i) - a.max), of_b[i] = term_of(b_at(i) - b.max);
+      distances[i] = (b_at(i) - a_at(i)) - shift;
+      if (of_a[i] != 0) moment = fma(of_a[i], distances[i], moment);
+    }
+    DivergenceState own = {{0, fold<kClasses>(Add(), [&](int i) { return of_a[i]; })},
+                           {0, fold<kClasses>(Add(), [&](int i) { return of_b[i]; })},
+                           moment * term_of.rate};
+    own.bent = (own.b.sum - own.a.sum) - own.pulled;
+    if (own.a.sum > kMostCancelled * (bent + own.bent)) {
+      own.bent = fold<kClasses>(Add(), [&](int i) {
+        const float gap = distances[i] * term_of.rate;
+        return R::fo_divergence_term(of_a[i], of_b[i], gap, R::fo_weighted(of_a[i], gap));
+      });
+    }
+    add(own);
   }
 
   FO_DEVICE void merge(const DivergenceState& other, Rate term_of) {

@@ -98,6 +98,20 @@ FO_DEVICE void write_number(char* to, int dtype, Real value) {
   with_dtype<Real>(dtype, [&](auto type) { store(to, round_to<decltype(type)>(value)); });
 }
 
+template <bool kHasTeacher>
+constexpr int kSoftFields = kHasTeacher ? FO_STATS_OF_TEACHER : FO_STATS_OF_PROBABILITIES;
+
+// All but `pull`, from each model's terms.
+template <bool kHasTeacher, class Real>
+FO_DEVICE typename SoftRules<Real>::fo_soft_stats stats_of(MaxRest<Real> student,
+                                                           MaxRest<Real> teacher) {
+  using R = SoftRules<Real>;
+  const Real rest = R::fo_defined_rest(student.max, student.rest);
+  if (!kHasTeacher) return {student.max, rest};
+  const Real teacher_rest = R::fo_defined_rest(teacher.max, teacher.rest);
+  return {student.max, rest, 0, teacher.max, teacher_rest, R::fo_gap_of_sums(rest, teacher_rest)};
+}
+
 // Found anew where it is needed, or each operand's pointer would hold registers all along.
 template <class Real>
 struct SoftToken : Cursor {
@@ -110,6 +124,8 @@ struct SoftToken : Cursor {
     static_cast<Cursor&>(*this) = find_unit<Walk::kRows, 1>(p, unit);
     if (p.extras.end && p.extras.first + unit >= *p.extras.end) width = 0;
   }
+
+  FO_DEVICE SoftToken(const SoftParams<Real>& params, const Cursor& at) : Cursor(at), p(params) {}
 
   FO_DEVICE bool exists() const { return width > 0; }
 
@@ -129,8 +145,10 @@ struct SoftToken : Cursor {
   }
 
   // By which each score's gradient is multiplied.
-  FO_DEVICE Real factor() const {
-    const Real upstream = read(FO_SOFT_LOSS, 0) * read(FO_SOFT_TOKEN_WEIGHT, 1) * p.rules.rate;
+  FO_DEVICE Real factor() const { return unweighted_factor() * read(FO_SOFT_TOKEN_WEIGHT, 1); }
+
+  FO_DEVICE Real unweighted_factor() const {
+    const Real upstream = read(FO_SOFT_LOSS, 0) * p.rules.rate;
     return p.extras.divisor ? upstream / load<Real>(p.extras.divisor) : upstream;
   }
 
@@ -161,11 +179,16 @@ struct SoftToken : Cursor {
   template <int kFields>
   FO_DEVICE Real write_results(bool is_counted, Stats stats, Real loss) const {
     loss = is_counted ? loss * read(FO_SOFT_TOKEN_WEIGHT, 1) : 0;
+    write_weighted<kFields>(stats, loss);
+    return loss;
+  }
+
+  template <int kFields>
+  FO_DEVICE void write_weighted(Stats stats, Real loss) const {
     if (p.has(FO_SOFT_STATS))
       for_each_field<kFields>(stats, [](Real field, char* to) { store(to, field); });
     if (p.has(FO_SOFT_LOSS) && !p.extras.differentiates)
       write_number(at[FO_SOFT_LOSS], p.operand[FO_SOFT_LOSS].dtype, loss);
-    return loss;
   }
 };
 
@@ -180,6 +203,6 @@ FO_DEVICE void leave_soft_total(const SoftParams<Real>& p, const Seat& seat, Rea
 }
 
 using SoftLauncher = bool(const fo_soft_job&, const fo_plan&, const fo_launch&, fo_error*);
-SoftLauncher measure_in_one_pass, take_plain_passes, take_passes;
+SoftLauncher measure_in_one_pass, take_plain_passes, take_passes, take_few_classes;
 
 }  // namespace fo

@@ -48,10 +48,9 @@ class SoftPasses {
     if (!is_counted_ && p.unit_bits == 0) return deliver({}, {}, {}), 0;
     Stats stats =
         starts_from_logits() ? find_softmaxes() : token.template read_stats<Own::kFields>();
-    const bool needs_sum = !Kind::kHasTeacher || p.rules.beta != 0;
     Real loss = 0;
     FO_NO_UNROLL for (bool measures = starts_from_logits();; measures = false) {
-      const bool writes = differentiates() && !(measures && needs_sum);
+      const bool writes = differentiates() && !(measures && needs_pull<Kind>(p));
       const Map map = R::fo_make_soft_map(&p.rules, stats);
       const Sums sums = take_classes(map, measures, writes, factor);
       if (measures) stats.pull = sums.item[kPull], loss = deliver(stats, map, sums);
@@ -137,11 +136,7 @@ class SoftPasses {
       });
     }
     join(terms, term_of);
-    const MaxRest<Real> student = terms[0], teacher = terms[kModels - 1];
-    const Real rest = R::fo_defined_rest(student.max, student.rest);
-    if (!Kind::kHasTeacher) return {student.max, rest};
-    const Real teacher_rest = R::fo_defined_rest(teacher.max, teacher.rest);
-    return {student.max, rest, 0, teacher.max, teacher_rest, R::fo_gap_of_sums(rest, teacher_rest)};
+    return stats_of<Kind::kHasTeacher>(terms[0], terms[kModels - 1]);
   }
 
   FO_DEVICE Sums take_classes(const Map& map, bool measures, bool writes, Real factor) {

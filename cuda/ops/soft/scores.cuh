@@ -32,7 +32,7 @@ class Scorer : public Share {
   using Real = typename Share::Real;
   using R = SoftRules<Real>;
   using P = SoftParams<Real>;
-  static constexpr int kFields = kHasTeacher ? FO_STATS_OF_TEACHER : FO_STATS_OF_PROBABILITIES;
+  static constexpr int kFields = kSoftFields<kHasTeacher>;
 
   FO_DEVICE Scorer(const P& p, const SoftToken<Real>& token, int lane, bool reads,
                    int packs_at_once = 1)

@@ -27,6 +27,7 @@ bool fo_cuda_soft(const fo_soft_job* job, const fo_plan* plan, const fo_launch* 
   };
   SoftLauncher* start = plan->access == FO_VECTOR ? take_plain_passes : take_passes;
   if (fo_measures_in_one_pass(job, plan)) start = measure_in_one_pass;
+  if (plan->strategy == FO_PACKED) start = take_few_classes;
   return (plan->blocks == 0 || start(*job, *plan, *where, error)) &&
          (!job->extras.total || (job->operands.wide ? add_up(double()) : add_up(float())));
 }

@@ -24,8 +24,7 @@ struct FewLogits {
   // Calls visit(the first place, a few logits from there).
   template <class Visit>
   FO_DEVICE void for_each_strip(Visit visit) const {
-    int first = 0;
-    const auto take = [&](auto count) {
+    const auto take = [&](int first, auto count) {
       constexpr int kCount = decltype(count)::value;
       float strip[kCount];
       if constexpr (kClasses == kInVectors) {
@@ -37,18 +36,16 @@ struct FewLogits {
         FO_UNROLL for (int i = 0; i < kCount; ++i) strip[i] = widen(load<T>(at(first + i)));
       }
       visit(first, strip);
-      first += kCount;
     };
     if constexpr (kClasses > 0) {
-      take(Constant<kClasses>());
+      take(0, Constant<kClasses>());
     } else if constexpr (kClasses == kInVectors) {
-      FO_NO_UNROLL while (first + 2 * kWidth <= classes) take(Constant<2 * kWidth>());
-      if (first < classes) take(Constant<kWidth>());
+      int first = 0;
+      FO_NO_UNROLL for (; first + 2 * kWidth <= classes; first += 2 * kWidth)
+          take(first, Constant<2 * kWidth>());
+      if (first < classes) take(first, Constant<kWidth>());
     } else {
-      FO_NO_UNROLL while (first + 8 <= classes) take(Constant<8>());
-      if (classes & 4) take(Constant<4>());
-      if (classes & 2) take(Constant<2>());
-      if (classes & 1) take(Constant<1>());
+      in_strips(classes, take);
     }
   }
 
@@ -111,17 +108,8 @@ FO_DEVICE R::fo_token_total take_tokens(const P& p, const Stage<P>& stage, int g
     inverse_divisor = 1 / divisor;
   }
   const bool writes = r.has[FO_PICKED] || r.has[FO_TOKEN_STATS];
-  const unsigned tokens = stage.groups() * p.staging.columns.count;
   R::fo_token_total total = {0, 0};
-  FO_NO_UNROLL for (unsigned index = threadIdx.x; index < tokens; index += blockDim.x) {
-    BoxSeat own = {};
-    own.group = quotient(index, p.staging.columns);
-    own.column = index - own.group * p.staging.columns.count;
-    if (own.column >= stage.columns()) break;  // the line's end, in a box of one group
-    const auto in_global = [&](int operand) {
-      return first.at[operand] + unsigned(own.column) * p.dims[kLine].stride[operand] +
-             unsigned(own.group) * p.dims[kGroups].stride[operand];
-    };
+  stage.for_each_whole_slice([&](const BoxSeat& own) {
     const FewLogits<T, kClasses> row = {
         int(r.width), kClasses == kInVectors ? int(sizeof(T)) : regions[FO_LOGITS].step[kAxis],
         regions[FO_GRADIENT].step[kAxis],
@@ -140,7 +128,8 @@ FO_DEVICE R::fo_token_total take_tokens(const P& p, const Stage<P>& stage, int g
     const R::fo_token_stats stats = sum_token<kSmooths>(r, token, row, place, score);
     if constexpr (kDifferentiates) {
       if (!shares_upstream)
-        token.upstream = R::fo_read(in_global(FO_PICKED), r.dtype[FO_PICKED]) * inverse_divisor;
+        token.upstream = R::fo_read(stage.in_global(first, FO_PICKED, own), r.dtype[FO_PICKED]) *
+                         inverse_divisor;
       const R::fo_token_map map =
           through_scale(r, R::fo_make_map_of_one(&r, first.at, token, stats));
       row.for_each_strip([&](int from, const auto& strip) {
@@ -150,7 +139,7 @@ FO_DEVICE R::fo_token_total take_tokens(const P& p, const Stage<P>& stage, int g
           return !token.counted ? 0 : kSmooths ? R::fo_smoothed(&map, gradient, 1) : gradient;
         });
       });
-      if (place < 0 || !token.counted) continue;
+      if (place < 0 || !token.counted) return;
       const float gradient = R::fo_named_gradient(&map, score, true, 0);
       store(row.gradients + place * row.gradient_step,
             round_to<T>(kSmooths ? R::fo_smoothed(&map, gradient, 1) : gradient));
@@ -158,13 +147,14 @@ FO_DEVICE R::fo_token_total take_tokens(const P& p, const Stage<P>& stage, int g
       const float loss =
           token.counted ? R::fo_loss(&r, token, stats, R::fo_take_logs(stats), score) : 0;
       total = {total.loss + loss, total.weight + (token.counted ? token.weight : 0)};
-      if (!writes) continue;
+      if (!writes) return;
       Cursor at;
-      at.at[FO_TOKEN_STATS] = in_global(FO_TOKEN_STATS);
+      at.at[FO_TOKEN_STATS] = stage.in_global(first, FO_TOKEN_STATS, own);
       if (r.has[FO_TOKEN_STATS]) R::fo_write_stats(&r, at.at, stats);
-      if (r.has[FO_PICKED]) R::fo_write(in_global(FO_PICKED), r.dtype[FO_PICKED], loss);
+      if (r.has[FO_PICKED])
+        R::fo_write(stage.in_global(first, FO_PICKED, own), r.dtype[FO_PICKED], loss);
     }
-  }
+  });
   return total;
 }
 

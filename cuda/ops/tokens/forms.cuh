@@ -32,9 +32,6 @@ FO_DEVICE R::fo_token_map through_scale(const R::fo_rules& r, R::fo_token_map ma
   return map;
 }
 
-template <auto kValue>
-using Constant = std::integral_constant<decltype(kValue), kValue>;
-
 // Calls start(the job's form, whether it differentiates), both as constants.
 template <class Start>
 bool with_form(const fo_token_job& job, Start start) {

@@ -78,7 +78,7 @@ static void open_tokens(soft_group* g) {
        ++lane) {
     const char* flag = token_address(g, FO_SOFT_TOKEN_MASK, lane);
     const bool is_bool = g->job->operands.dtype[FO_SOFT_TOKEN_MASK] == FO_BOOL;
-    g->counted[lane] = is_bool ? *flag != 0 : fo_load_index(flag, FO_I32) != 0;
+    g->counted[lane] = (real)((is_bool ? *flag : fo_load_index(flag, FO_I32)) != 0);
   }
   g->scale = read_tokens(g, FO_SOFT_SCALE, 0, g->rules->student.scale);
   g->share = g->rules->smoothing /

@@ -53,7 +53,11 @@ static vec deliver(const soft_group* g, fo_soft_stats* stats, const fo_soft_map*
   const vec other = whole_sum(g, sums->other);
   vec loss = stats->pull = whole_sum(g, sums->pull);
   if (!job->options.has_teacher) loss = fo_entropy_loss(g->rules, map, loss, other);
-  if (fo_mixes(&job->options)) loss = fo_mixed_loss(g->rules, loss, other);
+  if (fo_mixes(&job->options)) {
+    loss = fo_mixed_loss(g->rules, loss, other);
+  } else if (job->options.has_teacher) {
+    stats->gap += other;
+  }
   loss = CHOOSE(g->counted == 0, SPLAT(0), loss * read_tokens(g, FO_SOFT_TOKEN_WEIGHT, 0, 1));
 #define WRITE_FIELD(place, name)                                                      \
   if ((place) < stats_fields(g))                                                      \
