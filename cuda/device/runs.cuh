@@ -18,13 +18,22 @@ struct Runs {
 
 constexpr int kInVector = FO_VECTOR_BYTES - 1;
 
-// Calls move(run, i) for this thread's share of `each` items in every run.
+// Calls move(the run's start in shared memory, and in global, the bytes of the vectors before this
+// one) for this thread's share of the vectors that the runs touch.
 template <class Move>
-FO_DEVICE void for_each_in_runs(const Runs& runs, const fo_divisor& each, Move move) {
-  const unsigned count = runs.count * each.count;
-  FO_NO_UNROLL for (unsigned item = threadIdx.x; item < count; item += blockDim.x) {
-    const unsigned run = quotient(item, each);
-    move(run, int(item - run * each.count));
+FO_DEVICE void for_each_in_runs(const fo_runs& layout, const Runs& runs, Move move) {
+  const int first_run = quotient(threadIdx.x, layout.vectors);
+  const int runs_a_turn = quotient(blockDim.x, layout.vectors);
+  const int width = layout.vectors.count * FO_VECTOR_BYTES, pitch = layout.pitch;
+  const int at_step = blockDim.x * FO_VECTOR_BYTES - runs_a_turn * width;
+  const int shared_step = runs_a_turn * pitch, end = runs.shared + runs.count * pitch;
+  const int64_t stride = layout.stride, global_step = runs_a_turn * stride;
+  int at = threadIdx.x * FO_VECTOR_BYTES - first_run * width;
+  char* global = runs.global + first_run * stride;
+  FO_NO_UNROLL for (int shared = runs.shared + first_run * pitch; shared < end;) {
+    move(shared, global, at);
+    at += at_step, shared += shared_step, global += global_step;
+    if (at >= width) at -= width, shared += pitch, global += stride;
   }
 }
 
@@ -49,12 +58,18 @@ FO_DEVICE void fetch_runs(const fo_runs& layout, const Runs& runs) {
     if (at < runs.bytes) fetch_vector(memory, runs.shared + at, runs.global + at, layout.end);
     return;
   }
-  for_each_in_runs(runs, layout.vectors, [&](unsigned run, int vector) {
-    const int start = runs.shared + run * layout.pitch;
-    const int at = vector * FO_VECTOR_BYTES - (start & kInVector);
-    if (at < runs.bytes)
-      fetch_vector(memory, start + at, runs.global + run * layout.stride + at, layout.end);
-  });
+  const auto fetch_by = [&](auto fetch) {
+    for_each_in_runs(layout, runs, [&](int shared, const char* global, int at) {
+      at -= shared & kInVector;
+      if (at < runs.bytes) fetch(shared + at, global + at);
+    });
+  };
+  const char* const highest = runs.global + (runs.count - 1) * max(layout.stride, int64_t(0));
+  if (layout.end - highest >= runs.bytes + kInVector) {
+    fetch_by([&](int to, const char* from) { start_copy_to(memory + to, from); });
+  } else {
+    fetch_by([&](int to, const char* from) { fetch_vector(memory, to, from, layout.end); });
+  }
 }
 
 template <class T>
@@ -67,11 +82,10 @@ FO_DEVICE void drain_runs(const fo_runs& layout, const Runs& runs) {
       store(runs.global + at, load<Vector>(first + at));
     }
   } else {
-    for_each_in_runs(runs, layout.vectors, [&](unsigned run, int vector) {
-      const int start = run * layout.pitch;
-      const int at = vector * FO_VECTOR_BYTES + (-(runs.shared + start) & kInVector);
+    for_each_in_runs(layout, runs, [&](int shared, char* global, int at) {
+      at += -shared & kInVector;
       if (at + FO_VECTOR_BYTES <= runs.bytes)
-        store(runs.global + run * layout.stride + at, load<Vector>(first + start + at));
+        store(global + at, load<Vector>(shared_memory() + shared + at));
     });
   }
   if (((runs.shared | runs.bytes | layout.pitch) & kInVector) == 0) return;
