@@ -9,10 +9,10 @@ static bool is_narrow(const fo_planner* planner) {
   return line_bytes(planner) < FO_SHORTEST_PANEL_BYTES;
 }
 
-// Whether a fifth or more of the packs that the short rows strategy would load do not exist.
+// Whether a sixth or more of the packs that the short rows strategy would load do not exist.
 static bool idles_short_rows(int64_t packs) {
   const int64_t lanes = fo_ceil_pow2(fo_ceil_div(packs, FO_VECTOR_DEPTH));
-  return packs > FO_WARP && fo_ceil_div(packs, lanes) * lanes * 4 >= packs * 5;
+  return packs > FO_WARP && fo_ceil_div(packs, lanes) * lanes * 5 >= packs * 6;
 }
 
 static bool prefers_packed(const fo_planner* planner) {
@@ -34,10 +34,11 @@ static bool prefers_packed(const fo_planner* planner) {
   // A short row's tile has two packs at least. Packed, two that are written meet in a bank.
   if (planner->has_options && bytes <= (int64_t)(planner->maps ? 1 : 2) * FO_VECTOR_BYTES)
     return true;
+  const bool has_16_bits = fo_input_itemsize(planner) == 2;
+  if (has_16_bits && bytes == FO_VECTOR_BYTES && planner->inputs == 1) return true;
   if (!planner->maps) {
-    return fo_input_itemsize(planner) == 2 &&
-           (idles_short_rows(bytes / FO_VECTOR_BYTES) ||
-            (has_operands && bytes > FO_LONGEST_UNALIGNED_ROW_BYTES));
+    return has_16_bits && (idles_short_rows(bytes / FO_VECTOR_BYTES) ||
+                           (has_operands && bytes > FO_LONGEST_UNALIGNED_ROW_BYTES));
   }
   return !planner->has_options && bytes % FO_SECTOR != 0 && bytes > FO_VECTOR_BYTES &&
          bytes <= FO_LONGEST_BYTES_OFF_SECTOR;
@@ -55,7 +56,7 @@ static bool has_small_groups(const fo_planner* planner) {
 bool fo_suits_panels(const fo_planner* planner) {
   if (has_small_groups(planner)) return false;
   if (fo_has_vector_columns(planner)) return true;
-  if (planner->sums && planner->maps && fo_axis_length(planner) < FO_SHORTEST_WRITTEN_PANEL &&
+  if (planner->maps && fo_axis_length(planner) < FO_SHORTEST_WRITTEN_PANEL &&
       fo_input_itemsize(planner) == 2 &&
       fo_is_dense_along(planner, planner->operands->layout.kept, FO_OUTPUT)) {
     return false;
@@ -63,6 +64,8 @@ bool fo_suits_panels(const fo_planner* planner) {
   // The ends of a row are written one by one, which only a very tall job's panels make up for.
   const bool has_costly_ends =
       planner->maps && (!planner->sums || fo_axis_length(planner) <= FO_LONGEST_HELD_PANEL);
+  if (!planner->maps && fo_axis_length(planner) > FO_LONGEST_HELD_BOX)
+    return line_bytes(planner) >= FO_SECTOR;
   return line_bytes(planner) >=
          (has_costly_ends ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
 }
@@ -75,23 +78,33 @@ static bool fills_a_box(const fo_planner* planner) {
              FO_SMALLEST_BOX_BYTES;
 }
 
+static bool prefers_general_columns(const fo_planner* planner) {
+  const fo_layout* layout = &planner->operands->layout;
+  const int64_t length = fo_axis_length(planner);
+  if (planner->maps) {
+    return fo_is_dense_along(planner, layout->kept, FO_OUTPUT) &&
+           (length <= FO_LONGEST_GENERAL_COLUMN || (planner->sums && length > FO_LONGEST_HELD_BOX));
+  }
+  // The general tile keeps up with a sum of 32 bits.
+  return layout->segments > 1 || (fo_input_itemsize(planner) > 2 && !is_narrow(planner) &&
+                                  length >= FO_SHORTEST_SUMMED_PANEL);
+}
+
 // Whether teams are as fast as panels or boxes on a job across memory.
 static bool prefers_columns(const fo_planner* planner) {
   const int64_t length = fo_axis_length(planner);
   const bool has_16_bits = fo_input_itemsize(planner) == 2;
   const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];
   const bool is_aligned = fo_has_vector_columns(planner);
-  // The general tile keeps up with a sum of 32 bits.
-  if (!fo_shares_options(planner, 1))
-    return !has_16_bits && !planner->maps && !is_narrow(planner) &&
-           length >= FO_SHORTEST_SUMMED_PANEL;
+  if (!fo_shares_options(planner, 1)) return prefers_general_columns(planner);
   if (planner->maps && planner->has_options) return false;
   if (planner->operands->layout.segments > 1) return true;
   if (is_aligned && !planner->has_options) {
     if (planner->maps) {
       const bool is_tall =
           !is_narrow(planner) && stride % FO_SECTOR == 0 && length > FO_LONGEST_HELD_PANEL;
-      return planner->sums && (is_tall || length < FO_SHORTEST_HELD_PANEL);
+      return planner->sums &&
+             (is_tall || length < FO_SHORTEST_HELD_PANEL || has_small_groups(planner));
     }
     if (is_narrow(planner) && length >= FO_SHORTEST_HELD_PANEL) return false;
     return !has_16_bits || length < FO_SHORTEST_ALIGNED_PANEL || stride % FO_CACHE_LINE == 0;
@@ -114,9 +127,11 @@ static bool prefers_columns(const fo_planner* planner) {
 static bool prefers_rows(const fo_planner* planner) {
   fo_plan rows = {.peel = 0};
   fo_plan_row_access(planner, &rows);
-  if (!FO_MOVES_VECTORS(rows.access))
-    return fo_input_itemsize(planner) > 2 && !planner->maps &&
-           fo_axis_length(planner) >= FO_SHORTEST_GENERAL_ROW;
+  if (!FO_MOVES_VECTORS(rows.access)) {
+    return fo_is_dense_along(planner, planner->operands->layout.reduced, FO_INPUT) &&
+           fo_axis_length(planner) >=
+               (rows.spacing == 1 ? FO_SHORTEST_ALIGNED_GENERAL_ROW : FO_SHORTEST_GENERAL_ROW);
+  }
   if (rows.reserve > 0) return fo_slice_bytes(planner) >= FO_SHORTEST_BYTES_OUT_OF_STEP;
   return rows.peel == 0 || fo_axis_length(planner) >= FO_SHORTEST_PEELED_ROW;
 }
@@ -130,7 +145,8 @@ void fo_rank_strategies(const fo_planner* planner, fo_strategy* ranking) {
                         layout->slices >= FO_STAGED_SLICES;
   // L1 gathers a short row's scattered reads, but nothing gathers scattered writes.
   const bool gathers =
-      !planner->maps && !across && !planner->has_options && fo_slice_bytes(planner) > FO_BANK_BYTES;
+      !planner->maps && !across && !planner->has_options &&
+      (!is_large || (fo_input_itemsize(planner) > 2 && fo_slice_bytes(planner) < FO_SECTOR));
   const bool sums_few = across && !planner->maps && length <= FO_SCALAR_WIDTH;
   const bool holds_vectors = across && fo_has_vector_columns(planner) &&
                              (!planner->has_options || length <= FO_SHIFTED_VECTOR_AXIS);
@@ -142,7 +158,7 @@ void fo_rank_strategies(const fo_planner* planner, fo_strategy* ranking) {
   if (!registers_lead && (across || (is_short && !is_large))) *ranking++ = FO_REGISTERS;
   if (is_large && !(across ? prefers_columns(planner) : prefers_rows(planner))) {
     if (fo_suits_panels(planner)) *ranking++ = FO_PANELS;
-    if (fills_a_box(planner)) *ranking++ = FO_STAGED;
+    if (!across || fills_a_box(planner)) *ranking++ = FO_STAGED;
   }
   *ranking = layout->slices > 1 && (across || length < FO_SHORTEST_ROW) ? FO_COLUMNS : FO_ROWS;
 }

@@ -43,7 +43,11 @@ static void choose_lanes(const fo_merge_job* job, const fo_limits* limits,
                          const fo_plan_request* request, fo_merge_plan* plan) {
   const int64_t shares = fo_max(fo_ceil_div(job->head, FO_MERGE_SHARE(plan->access == FO_WIDE)), 1);
   if (job->op.is_gradient) {
-    plan->head_lanes = (int)fo_min(fo_ceil_pow2(fo_requested_or(request->lanes, shares)), FO_WARP);
+    const int64_t most = fo_min(fo_ceil_pow2(shares), FO_WARP);
+    const bool fills =
+        job->rows * most / 2 >= (int64_t)limits->multiprocessors * FO_THREADS_TO_FILL;
+    const int64_t lanes = fills && most / 2 >= FO_FEWEST_HEAD_LANES ? most / 2 : most;
+    plan->head_lanes = (int)fo_min(fo_ceil_pow2(fo_requested_or(request->lanes, lanes)), FO_WARP);
     return;
   }
   const int64_t to_fill =

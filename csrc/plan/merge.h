@@ -22,7 +22,7 @@ struct fo_merge_plan {
   bool early_launch;
 };
 
-// Of the request, it heeds access, threads, splits and, for the part lanes, lanes.
+// Of the request, it heeds access, threads, splits and lanes: the parts', or in backward a row's.
 bool fo_plan_merge(const fo_merge_job* job, const fo_limits* limits, const fo_plan_request* request,
                    fo_merge_plan* plan, fo_error* error);
 

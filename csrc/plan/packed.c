@@ -61,8 +61,9 @@ static int choose_lanes(const fo_planner* planner) {
   int lanes = (int)fo_ceil_pow2(fo_ceil_div(bytes, FO_MOST_A_LANE));
   for (; lanes < FO_WARP && bytes / 2 / lanes >= fewest_a_lane; lanes *= 2) {
     const int doubled = bank_conflicts(planner, 2 * lanes);
-    if (doubled >= bank_conflicts(planner, lanes) &&
-        (bytes / lanes <= FO_PLENTY_A_LANE || doubled > FO_BEARABLE_CONFLICTS))
+    const bool has_room = bytes / lanes <= FO_PLENTY_A_LANE;
+    if (is_smooth && has_room && !planner->maps) break;
+    if (doubled >= bank_conflicts(planner, lanes) && (has_room || doubled > FO_BEARABLE_CONFLICTS))
       break;
   }
   return lanes;

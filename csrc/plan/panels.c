@@ -159,6 +159,7 @@ static bool hold(const sizing* s) {
   const fo_plan_request* request = s->planner->request;
   if (request->join == FO_GRID || request->resident_tiles > 0) return false;
   if (request->lanes > 0) return hold_with(s, FO_MAX_THREADS, request->lanes);
+  if (s->planner->has_options && s->length > FO_MOST_SHIFTED_ROWS_TO_HOLD) return false;
   int64_t least =
       s->plan->paneling.transposes ? FO_COST_OF_TRANSPOSING_TWICE : FO_COST_OF_STREAMING;
   int64_t best_lanes = 0;
@@ -181,8 +182,9 @@ static int64_t splits_to_stream(const sizing* s, int64_t rows) {
   const int64_t most = fo_max(rows / FO_FEWEST_SPLIT_PANEL_ROWS, 1);
   if (s->planner->maps && plan->units * FO_FEWEST_GRID_SPLITS > resident)
     return fo_min(fo_ceil_div(FO_WAVES_OF_TWO_PASSES * resident, plan->units), most);
-  // One block for each multiprocessor keeps memory busy, and so do two, but no mixture of both.
-  for (int64_t wave = fo_ceil_div(resident, FO_PANEL_BLOCKS); !s->planner->maps && wave <= resident;
+  // In 32 bits, one block for each multiprocessor keeps memory busy, and so do two, but no mixture.
+  const bool is_light = !s->planner->maps && fo_input_itemsize(s->planner) > 2;
+  for (int64_t wave = fo_ceil_div(resident, FO_PANEL_BLOCKS); is_light && wave <= resident;
        wave *= 2) {
     const int64_t splits = fo_min(wave / plan->units, fo_min(most, 2));
     if (plan->units * splits * 4 >= wave * 3) return splits;
@@ -199,7 +201,10 @@ static void stream(const sizing* s) {
   const int64_t rows = planner->maps ? FO_MAPPED_PANEL_ROWS : FO_STREAMED_PANEL_ROWS;
   if (!(planner->maps && planner->sums))
     lanes = fo_clamp(fo_floor_pow2(s->length / rows), s->period, lanes);
-  choose_columns(s, lanes < FO_STREAMING_LANES ? FO_SMALL_BLOCK : FO_MAX_THREADS,
+  // On a narrow line, a large block would be all lanes.
+  const int64_t worthwhile = fo_ceil_div(s->columns, s->width) * fo_max(s->length / rows, lanes);
+  const int64_t most = lanes < FO_STREAMING_LANES ? FO_SMALL_BLOCK : FO_MAX_THREADS;
+  choose_columns(s, (int)fo_clamp(worthwhile, FO_SMALLEST_BLOCK, most),
                  fo_requested_or(request->lanes, lanes));
   int64_t splits =
       fo_requested_or(request->splits, splits_to_stream(s, fo_ceil_div(s->length, plan->lanes)));

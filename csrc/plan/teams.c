@@ -77,14 +77,16 @@ static bool has_few_waves(const sizing* s) {
 static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   const int64_t tiles = tiles_a_thread(s, 1);
-  const int64_t fewest =
-      fo_min(fo_ceil_pow2(s->steps),
-             FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_VECTOR_LANES : FO_FEWEST_SCALAR_LANES);
+  const int64_t for_runs = FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_VECTOR_LANES
+                           : plan->spacing == 1           ? FO_FEWEST_GENERAL_PACK_LANES
+                                                          : FO_FEWEST_SCALAR_LANES;
+  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), for_runs);
   int64_t each = s->two_passes ? FO_FEWEST_GENERAL_TILES_HELD : FO_FEWEST_GENERAL_TILES;
   if (!FO_IS_GENERAL(plan->access) &&
       !(plan->access == FO_BIASED && s->two_passes && tiles >= FO_SMALL_BLOCK))
     each = FO_FEWEST_TILES;
   int64_t lanes = fo_max(fo_floor_pow2(tiles / each), fewest);
+  if (s->two_passes) lanes = fo_max(lanes, fo_ceil_pow2(fo_ceil_div(tiles, tiles_to_hold(s))));
   if (s->planner->maps && plan->peel > 0)
     lanes = fo_max(lanes, fo_min(tiles, FO_FEWEST_PEELING_WRITERS));
   if (!s->planner->sums && lanes < FO_WARP) lanes = fo_max(fo_floor_pow2(tiles), fewest);
@@ -105,7 +107,8 @@ static int64_t column_lanes(const sizing* s) {
   const int64_t most = plan->threads / fo_min(fo_ceil_pow2(plan->units_per_line), side_by_side);
   // Where a line is too short for that, lanes make up the width.
   const bool narrow = plan->units_per_line < side_by_side / 2;
-  const int64_t fewest = narrow ? fo_min(fo_floor_pow2(s->steps / plan->depth), most) : 1;
+  const int64_t for_width = fo_min(FO_WARP / fo_ceil_pow2(plan->units_per_line), most);
+  const int64_t fewest = narrow ? fo_min(fo_floor_pow2(s->steps / plan->depth), for_width) : 1;
   if (!s->planner->sums) return lanes_to_fill(s, fewest, most);
 
   const int64_t to_reduce =

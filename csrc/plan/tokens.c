@@ -83,10 +83,10 @@ static bool plan_without_teams(const fo_token_job* job, const fo_planner* planne
   const int64_t itemsize = fo_input_itemsize(planner);
   if (layout->slices * classes < FO_FEWEST_STAGED_ELEMENTS) return false;
   const bool across = fo_lies_across(layout);
-  const bool is_wide = across && fo_suits_panels(planner);
-  const bool suits_panels = is_wide && classes > FO_LONG_REGISTER_AXIS;
-  const bool prefers_panels = suits_panels && classes * itemsize > FO_LONGEST_SHORT_TOKEN &&
-                              (planner->maps || job->options.smoothing != 0);
+  const bool suits_panels =
+      across && fo_suits_panels(planner) && classes * itemsize > FO_LONGEST_SHORT_TOKEN;
+  const bool prefers_panels = suits_panels && (planner->maps || job->options.smoothing != 0 ||
+                                               (itemsize == 2 && fo_has_vector_columns(planner)));
   if (prefers_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
   if (try_strategy(job, planner, FO_PACKED, plan)) return true;
   if (suits_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
