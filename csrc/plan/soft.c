@@ -122,12 +122,21 @@ static bool plan_few_classes(const fo_soft_job* job, fo_planner planner, fo_plan
   const fo_operands* operands = &job->operands;
   const int64_t classes = fo_axis_length(&planner);
   const int64_t target_bytes = classes * itemsize_of(&planner, FO_SOFT_TARGET);
-  const bool suits = operands->layout.slices * classes >= FO_FEWEST_STAGED_ELEMENTS &&
-                     fo_slice_bytes(&planner) + target_bytes <= FO_LONGEST_WHOLE_SOFT_TOKEN;
+  const int64_t bytes = fo_slice_bytes(&planner) + target_bytes;
+  const int64_t longest = fo_lies_across(&operands->layout) ? FO_LONGEST_WHOLE_SOFT_COLUMN
+                          : fo_slice_bytes(&planner) % FO_VECTOR_BYTES == 0
+                              ? FO_WHOLE_BOX_BYTES
+                              : FO_LONGEST_WHOLE_TOKEN;
+  const bool suits =
+      operands->layout.slices * classes >= FO_FEWEST_STAGED_ELEMENTS && bytes <= longest;
   if (planner.request->strategy ? planner.request->strategy != FO_PACKED : !suits) return false;
   for (int operand = FO_SOFT_SCALE; operand < FO_SOFT_OPERANDS; ++operand) {
     if (fo_has(operands, operand)) return false;
   }
+  fo_plan_request wanted = *planner.request;
+  wanted.threads = fo_block_threads(
+      &wanted, (int)fo_min(FO_WHOLE_BOX_BYTES * FO_SMALL_BLOCK / fo_max(bytes, 1), FO_SMALL_BLOCK));
+  planner.request = &wanted;
   planner.maps = job->extras.differentiates;
   planner.needs_scratch = true;
   planner.staged = 1U << FO_SOFT_LOGITS | 1U << FO_SOFT_TARGET | 1U << FO_SOFT_GRADIENT;

@@ -277,8 +277,8 @@ enum {
   FO_SOFT_PACKS_TO_SUM = 32,
   FO_SOFT_PACKS_TO_WRITE = 18,
   FO_MOST_SOFT_WRITERS = 1024,
-  // A thread takes whole tokens of up to this many bytes, in both inputs.
-  FO_LONGEST_WHOLE_SOFT_TOKEN = 800,
+  // Across memory, a thread takes whole tokens of up to this many bytes in both inputs.
+  FO_LONGEST_WHOLE_SOFT_COLUMN = 1024,
 };
 
 // The fused head: plan/head.c.

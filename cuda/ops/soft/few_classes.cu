@@ -34,13 +34,9 @@ class StagedToken {
   FO_DEVICE R::fo_soft_class sum_classes(const R::fo_soft_stats& stats) const {
     const R::fo_soft_map map = R::fo_make_soft_map(&p.rules, stats);
     R::fo_soft_class sums = {};
-    Kind::with_rule(p, map, true, [&](auto rule) {
-      for_each_strip([&](int, const auto& scores, const auto& targets) {
-        FO_UNROLL for (size_t i = 0; i < sizeof scores / sizeof(float); ++i) {
-          const R::fo_soft_class own = rule(scores[i], targets[i]);
-          sums.pull += own.pull, sums.other += own.other;
-        }
-      });
+    for_each_strip([&](int, const auto& scores, const auto& targets) {
+      float unused[sizeof scores / sizeof(float)];
+      apply_rule<Kind>(p, map, true, scores, targets, sums.pull, sums.other, unused);
     });
     return sums;
   }
@@ -51,7 +47,7 @@ class StagedToken {
     const float leading_score = R::fo_has_leader(&map) ? map.max : NAN;
     int leader = -1;
     float others = 0;
-    Kind::with_rule(p, map, false, [&](auto rule) {
+    Kind::with_rule(p, map, [&](auto rule) {
       for_each_strip([&](int first, const auto& scores, const auto& targets) {
         constexpr int kCount = sizeof scores / sizeof(float);
         float values[kCount];
@@ -85,9 +81,9 @@ class StagedToken {
   template <int kCount, class Move>
   FO_DEVICE void for_each_place(int operand, int start, int first, Move move) const {
     const int step = p.staging.region[operand].step[kAxis];
+    char* const at = shared_memory() + start + first * step;
     with_dtype<float>(p.operand[operand].dtype, [&](auto type) {
-      FO_UNROLL for (int i = 0; i < kCount; ++i)
-          move(i, shared_memory() + start + (first + i) * step, type);
+      FO_UNROLL for (int i = 0; i < kCount; ++i) move(i, at + i * step, type);
     });
   }
 

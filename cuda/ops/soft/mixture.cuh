@@ -21,16 +21,23 @@ class Mixture {
         [&](double g) { return (beta * std::exp(g) * g - std::exp(lift(g)) * lift(g)) / (g * g); });
   }
 
-  // Its parts of the student's divergence from the mixture, and of the loss.
-  FO_DEVICE Array<float, 2> measure(float s, float t, float gap) const {
+  // A class's parts of the student's divergence from the mixture, and of the loss.
+  using Parts = Array<float, 2>;
+
+  // Off by a few roundings of s and t.
+  FO_DEVICE Parts measure_roughly(float s, float t, float gap) const {
     const float g = bounded(gap), smaller = exponential(-fabs(g));
     const float below = natural_log(g > 0 ? fma(one_less_beta_, smaller, beta_)
                                           : fma(beta_, smaller, one_less_beta_));
-    const float pulled = s * g, far = s * (below + fmax(g, 0.0F));
-    const float far_loss = fma(t * (fmin(g, 0.0F) - below), beta_, -one_less_beta_ * far);
-    const float near = pulled * at(lift_, g), near_loss = pulled * g * at(loss_, g);
+    const float far = s * (below + fmax(g, 0.0F));
+    return {{-far, fma(t * (fmin(g, 0.0F) - below), beta_, -one_less_beta_ * far)}};
+  }
+
+  FO_DEVICE Parts refine(Parts rough, float s, float gap) const {
+    const float g = bounded(gap), pulled = s * g;
+    const float near = -pulled * at(lift_, g), near_loss = pulled * g * at(loss_, g);
     const bool is_near = fabs(g) < 1;
-    return {{-(is_near ? near : far), is_near ? near_loss : far_loss}};
+    return {{is_near ? near : rough.item[0], is_near ? near_loss : rough.item[1]}};
   }
 
   FO_DEVICE float gradient(float s, float gap, float pull) const {

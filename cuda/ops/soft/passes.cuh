@@ -143,17 +143,9 @@ class SoftPasses {
     Sums sums = {}, described = {};
     const bool describes = !Share::kIsPlain && measures && p.extras.describes;
     sweep([&](const ScoredPack<Real>& pack) {
-      PackValues<Real> gradients;
-      Kind::with_rule(p, map, measures, [&](auto rule) {
-        typename R::fo_soft_class each[kSoftPack];
-        FO_UNROLL for (int v = 0; v < kSoftPack; ++v) {
-          each[v] = rule(pack.scores[v], pack.targets[v]);
-          gradients[v] = each[v].gradient;
-        }
-        sums.item[kPull] += fold<kSoftPack>(Add(), [&](int v) { return each[v].pull; });
-        if constexpr (Kind::kHasOther)
-          sums.item[kOther] += fold<kSoftPack>(Add(), [&](int v) { return each[v].other; });
-      });
+      PackValues<Real> gradients = {};
+      apply_rule<Kind>(p, map, measures, pack.scores, pack.targets, sums.item[kPull],
+                       sums.item[kOther], gradients);
       if (fold<kSoftPack>(Larger(), [&](int v) { return pack.scores[v]; }) == map.max)
         meet_largest(map, pack, gradients);
       if (describes) describe(map, pack, described);
