@@ -155,11 +155,18 @@ static bool hold_with(const sizing* s, int threads, int64_t lanes) {
   return false;
 }
 
+// A cluster would hold it in panels so narrow that two reads are faster.
+static bool is_too_tall_to_hold(const sizing* s) {
+  if (s->planner->has_options) return s->length > FO_MOST_SHIFTED_ROWS_TO_HOLD;
+  return s->length > FO_LONGEST_HELD_PANEL && fo_input_itemsize(s->planner) == 2 &&
+         !s->plan->paneling.transposes && s->columns > (int64_t)FO_WARP * s->width;
+}
+
 static bool hold(const sizing* s) {
   const fo_plan_request* request = s->planner->request;
   if (request->join == FO_GRID || request->resident_tiles > 0) return false;
   if (request->lanes > 0) return hold_with(s, FO_MAX_THREADS, request->lanes);
-  if (s->planner->has_options && s->length > FO_MOST_SHIFTED_ROWS_TO_HOLD) return false;
+  if (is_too_tall_to_hold(s)) return false;
   int64_t least =
       s->plan->paneling.transposes ? FO_COST_OF_TRANSPOSING_TWICE : FO_COST_OF_STREAMING;
   int64_t best_lanes = 0;
@@ -180,7 +187,7 @@ static int64_t splits_to_stream(const sizing* s, int64_t rows) {
   const int64_t slots_bytes = (int64_t)plan->threads * FO_PANEL_DEPTH(1) * FO_VECTOR_BYTES;
   const int64_t resident = fo_resident_blocks(limits, plan->threads, slots_bytes, FO_PANEL_BLOCKS);
   const int64_t most = fo_max(rows / FO_FEWEST_SPLIT_PANEL_ROWS, 1);
-  if (s->planner->maps && plan->units * FO_FEWEST_GRID_SPLITS > resident)
+  if (s->planner->maps && plan->units * 2 * FO_FEWEST_GRID_SPLITS > resident)
     return fo_min(fo_ceil_div(FO_WAVES_OF_TWO_PASSES * resident, plan->units), most);
   // In 32 bits, one block for each multiprocessor keeps memory busy, and so do two, but no mixture.
   const bool is_light = !s->planner->maps && fo_input_itemsize(s->planner) > 2;

@@ -70,7 +70,8 @@ static bool has_few_waves(const sizing* s) {
   const int64_t wave = resident_blocks(s) * FO_MAX_THREADS;
   const int64_t threads = s->plan->units * FO_SMALL_BLOCK;
   return s->plan->strategy == FO_ROWS && !s->planner->maps && FO_MOVES_VECTORS(s->plan->access) &&
-         threads * (1 + s->planner->has_options) >= wave && threads < FO_FEW_WAVES * wave &&
+         s->plan->access != FO_BIASED && threads * (1 + s->planner->has_options) >= wave &&
+         threads < FO_FEW_WAVES * wave &&
          tiles_a_thread(s, FO_SMALL_BLOCK) >= FO_ROW_TILES_TO_REDUCE;
 }
 
