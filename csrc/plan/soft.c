@@ -135,7 +135,8 @@ static bool plan_few_classes(const fo_soft_job* job, fo_planner planner, fo_plan
   }
   fo_plan_request wanted = *planner.request;
   wanted.threads = fo_block_threads(
-      &wanted, (int)fo_min(FO_WHOLE_BOX_BYTES * FO_SMALL_BLOCK / fo_max(bytes, 1), FO_SMALL_BLOCK));
+      &wanted,
+      (int)fo_min((int64_t)FO_WHOLE_BOX_BYTES * FO_SMALL_BLOCK / fo_max(bytes, 1), FO_SMALL_BLOCK));
   planner.request = &wanted;
   planner.maps = job->extras.differentiates;
   planner.needs_scratch = true;
