@@ -2,7 +2,7 @@
 #ifndef FUSEDOPS_CPU_SKELETONS_MAP_H
 #define FUSEDOPS_CPU_SKELETONS_MAP_H
 
-#include "cpu/skeletons/map_steps.h"
+#include "cpu/skeletons/native_rows.h"
 #include "cpu/skeletons/rows.h"
 
 enum { VECTORS_ON_THE_STACK = (16 << 10) / sizeof(vec) };
@@ -120,7 +120,9 @@ NEVER_INLINE void map_by_columns(slice_run* run, int64_t begin, int64_t end) {
 
 static void map_items(int64_t begin, int64_t end, void* context) {
   slice_run* run = context;
-  if (run->held && goes_by_rows(run)) {
+  if (has_native_rows(run)) {
+    map_native_rows(run, begin, end);
+  } else if (run->held && goes_by_rows(run)) {
     map_by_rows(run, begin, end);
   } else {
     map_by_columns(run, begin, end);
