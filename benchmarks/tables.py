@@ -8,6 +8,7 @@ import json
 import re
 import statistics
 from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ CELLS: dict[str, Callable[[Record], str]] = {
     "Within 1.10": lambda survey: str(sum(each <= 1.10 for each in ratios(survey))),
     "Over 1.5": lambda survey: str(sum(each > 1.5 for each in ratios(survey))),
     "Worst": lambda survey: f"{ratios(survey)[-1]:.1f}",
-    "PyTorch's mean": pytorch_slowdown,
+    "PyTorch over ours": pytorch_slowdown,
     "Slower than PyTorch": slower_than_pytorch,
 }
 
@@ -99,10 +100,10 @@ def draw(known: dict[str, Record]) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fusedops"})
     figure, panel = plt.subplots(figsize=(8, 3.5), layout="constrained")
-    for key, style in (("survey-h100", "-"), ("survey-h200", "--")):
+    plain = [run for run in known.values() if run.get("set") == "plain" and run["device"] == "cuda"]
+    for run, style in zip(plain, cycle(["-", "--", ":"])):
         for whose, label, colour in (("fusedops", "fusedops", "C0"), ("pytorch", "PyTorch", "C1")):
-            label = f"{label}, {known[key]['card']}"
-            panel.plot(ratios(known[key], whose), style, color=colour, label=label)
+            panel.plot(ratios(run, whose), style, color=colour, label=f"{label}, {run['card']}")
     ticks = [1, 1.5, 2, 3, 5, 10, 20, 50]
     panel.set(yscale="log", ylim=(0.9, 50), xlabel="draws, sorted", ylabel="time over the floor")
     panel.set_yticks(ticks, map(str, ticks))
