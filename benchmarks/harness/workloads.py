@@ -111,25 +111,16 @@ SOFTMAX = [
     _softmax((1024, 262144), -1, FP32),
     _softmax((8, 8192, 4096), 0, BF16),
     *_both(_softmax((32, 21, 512, 512), 1, FP32)),
-    Workload("softmax", (16384, 8192), 0, FP32, over_floor=1.6),
+    Workload("softmax", (16384, 8192), 0, FP32, over_floor=1.55),  # no cache holds a slice
 ]
 FUSED = [
     *[
-        Workload(
-            "logsumexp", (128, 1025, 1025), dim, FP32, bias=bias, over_floor=1.15, over_peer=None
-        )
+        Workload("logsumexp", (128, 1025, 1025), dim, FP32, bias=bias, over_peer=None)
         for dim in (1, 2)
         for bias in [(128, 1, 1025), (128, 1025, 1)]
     ],
     Workload(
-        "softmax",
-        (64, 16, 512, 512),
-        -1,
-        BF16,
-        scale=0.125,
-        mask=(64, 1, 1, 512),
-        over_floor=1.15,
-        over_peer=None,
+        "softmax", (64, 16, 512, 512), -1, BF16, scale=0.125, mask=(64, 1, 1, 512), over_peer=None
     ),
     Workload(
         "logsumexp",
