@@ -28,7 +28,11 @@ def peak_bytes(function, device):
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         function()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # oneDNN packs bf16 operands into buffers of its own, on the processors that it serves.
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch.autograd.profiler.profile(profile_memory=True) as profile,
+    ):
         function()
     events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
     events.sort(key=lambda each: each.start_ns())
