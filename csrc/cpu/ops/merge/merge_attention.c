@@ -102,32 +102,39 @@ static vec weigh_parts(const merge_rows* r) {
   return top + log_of_one_plus(CHOOSE((sum >= 1) & (sum < 2), below, sum - 1)) / log_of_base(job);
 }
 
-INLINE void add_dense(const char* from, int64_t ahead, vec weight, vec* totals, int dtype) {
-  for (int64_t k = 0; k < HEAD_VECTORS; ++k) {
-    const char* own = from + k * LANES * fo_itemsize(dtype);
-    totals[k] = fused(weight, read_dense(own, LANES, dtype), totals[k]);
+INLINE bool is_dense(const merge_place* at) {
+  return at->head_step == fo_itemsize(at->values_dtype);
+}
+
+INLINE void add_dense(const char* from, int64_t ahead, block b, vec weight, vec* totals,
+                      int dtype) {
+  for (int k = 0; k < b.vectors; ++k) {
+    const char* own = from + (int64_t)k * LANES * fo_itemsize(dtype);
+    totals[k] = fused(weight, read_dense(own, lanes_in(b, k), dtype), totals[k]);
     __builtin_prefetch(pointer((intptr_t)own + ahead));
   }
 }
 
 INLINE void merge_values(const merge_rows* r, const merge_place* result, int row, int64_t first,
-                         int vectors) {
+                         block b) {
   const int64_t head = r->job->head;
+  // A short head's next row lies in the same cache line.
+  const int64_t rows_ahead = head < (int64_t)HEAD_VECTORS * LANES ? LANES : 1;
   vec totals[HEAD_VECTORS] = {{0}};
   for (const merge_part* part = r->parts; part < r->parts + r->job->parts; ++part) {
     if (part->lse[row] == -INFINITY) continue;
     const merge_place* at = &part->place;
     const vec weight = SPLAT(part->weight[row]);
-    if (vectors == HEAD_VECTORS && at->head_step == fo_itemsize(at->values_dtype)) {
+    if (is_dense(at)) {
       const char* from = values_at(at, row, first);
-      WITH_DTYPE(at->values_dtype, add_dense, from, at->row_step, weight, totals);
+      WITH_DTYPE(at->values_dtype, add_dense, from, rows_ahead * at->row_step, b, weight, totals);
       continue;
     }
-    for (int64_t k = 0; k < vectors; ++k) {
+    for (int64_t k = 0; k < b.vectors; ++k) {
       totals[k] = fused(weight, read_values(at, row, first + k * LANES, head), totals[k]);
     }
   }
-  for (int64_t k = 0; k < vectors; ++k)
+  for (int64_t k = 0; k < b.vectors; ++k)
     write_values(result, row, first + k * LANES, head, totals[k]);
 }
 
@@ -139,8 +146,10 @@ static void merge_forward(const merge_rows* r) {
   for (int row = 0; row < r->rows; ++row) {
     int64_t first = 0;
     for (; first + at_once <= head; first += at_once)
-      merge_values(r, &result, row, first, HEAD_VECTORS);
-    for (; first < head; first += LANES) merge_values(r, &result, row, first, 1);
+      merge_values(r, &result, row, first, (block){HEAD_VECTORS, LANES, LANES});
+    for (; first + LANES <= head; first += LANES)
+      merge_values(r, &result, row, first, (block){1, LANES, LANES});
+    if (first < head) merge_values(r, &result, row, first, (block){1, LANES, (int)(head - first)});
   }
   write_lses(r, &result, lses);
 }
@@ -150,11 +159,45 @@ INLINE block_steps steps_of(const merge_place* at) {
                        fo_itemsize(at->values_dtype)};
 }
 
+// The usual case of differentiate_values. On a short head, moving blocks costs more than the rest.
+INLINE void differentiate_dense(const merge_rows* r, merge_place upstream, merge_place gradient,
+                                merge_part* part, int dtype) {
+  const int64_t head = r->job->head;
+  const merge_place values = part->place;
+  real dots[LANES] = {0};
+  for (int row = 0; row < r->rows; ++row) {
+    const bool is_empty = part->lse[row] == -INFINITY;
+    const real weight = part->weight[row];
+    vec dot = SPLAT(0);
+    for (int64_t first = 0; first < head; first += LANES) {
+      const int count = (int)fo_min(head - first, LANES);
+      const char* from = values_at(&values, row, first);
+      char* to = values_at(&gradient, row, first);
+      const vec pull = read_dense(values_at(&upstream, row, first), count, dtype);
+      if (!is_empty) dot = fused(pull, read_dense(from, count, dtype), dot);
+      write_dense(to, count, is_empty ? SPLAT(0) : pull * weight, dtype);
+      __builtin_prefetch(pointer((intptr_t)from + LANES * values.row_step));
+      __builtin_prefetch(pointer((intptr_t)to + LANES * gradient.row_step), 1);
+    }
+    dots[row] = sum_of_lanes(dot);
+  }
+  part->dot = load_whole((const char*)dots);
+}
+
+INLINE bool are_dense_alike(const merge_place* a, const merge_place* b) {
+  return is_dense(a) && is_dense(b) && a->values_dtype == b->values_dtype;
+}
+
 // Writes the gradient of a part's values, and finds each row's product with the upstream gradient.
 static void differentiate_values(const merge_rows* r, const merge_place* upstream, int index) {
   const fo_merge_job* job = r->job;
   const merge_place gradient = locate(r, &job->gradients, index);
   merge_part* part = &r->parts[index];
+  if (job->gradients.has_values && job->gradients.has_lse && are_dense_alike(upstream, &gradient) &&
+      are_dense_alike(upstream, &part->place)) {
+    WITH_DTYPE(gradient.values_dtype, differentiate_dense, r, *upstream, gradient, part);
+    return;
+  }
   const block_steps of_pulls = steps_of(upstream);
   const block_steps of_values = steps_of(&part->place);
   const block_steps of_gradient = steps_of(&gradient);
