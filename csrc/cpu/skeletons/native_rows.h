@@ -1,5 +1,5 @@
-// A gradient from the result, on dense rows that need no converting. It has so little arithmetic
-// that holding a copy of a row would double its time, so both passes read the row where it lies.
+// A gradient from the result, on dense rows of one dtype. It has so little arithmetic that holding
+// a copy of a row would double its time, so both passes read the row where it lies.
 #ifndef FUSEDOPS_CPU_SKELETONS_NATIVE_ROWS_H
 #define FUSEDOPS_CPU_SKELETONS_NATIVE_ROWS_H
 
@@ -9,104 +9,123 @@ INLINE bool has_native_rows(const slice_run* run) {
   const slice_walk* w = &run->slices;
   const fo_operands* operands = w->walk.operands;
   const fo_dim* axis = operands->layout.reduced;
-  if (!TRAITS.from_result || run->pieces > 1 || operands->layout.segments > 1 ||
-      axis->size < LANES || changes_results(w)) {
+  const fo_dtype dtype = operands->dtype[FO_INPUT];
+  if (!TRAITS.from_result || operands->layout.segments > 1 || axis->size < LANES ||
+      changes_results(w)) {
     return false;
   }
+  // Short rows of 16 bits are faster transposed.
+  if (w->walk.across && (run->pieces > 1 || dtype != REAL_DTYPE)) return false;
   for (int stream = 0; stream <= FO_SECOND_INPUT; ++stream) {
-    if (!is_native(axis->stride[stream], (int)operands->dtype[stream])) return false;
+    if (operands->dtype[stream] != dtype || axis->stride[stream] != fo_itemsize(dtype))
+      return false;
   }
   return true;
 }
 
+// A row, or the piece of it that an item has.
 typedef struct {
   const char *result, *upstream;
   char* gradient;
+  int64_t length;
 } native_row;
 
-// Here and below, `at` is in bytes.
-INLINE void prefetch_beyond(const char* row, int64_t at) {
-  __builtin_prefetch(pointer((intptr_t)row + at + FO_PREFETCH_ALONG));
+enum { PAIR_LENGTH = 2 * LANES, STRIP_LENGTH = STRIP * LANES };
+
+INLINE void prefetch_beyond(const char* from) {
+  __builtin_prefetch(pointer((intptr_t)from + FO_PREFETCH_ALONG));
 }
 
-INLINE vec term_at(native_row row, int64_t at, int lanes) {
-  vec value = read_dense(row.result + at, lanes, REAL_DTYPE);
-  vec pull = read_dense(row.upstream + at, lanes, REAL_DTYPE);
+INLINE vec term_at(native_row row, int64_t at, int lanes, int dtype) {
+  const int64_t offset = at * fo_itemsize(dtype);
+  vec value = read_dense(row.result + offset, lanes, dtype);
+  vec pull = read_dense(row.upstream + offset, lanes, dtype);
   lane_sums own = {.sum = {0}};
   JOIN(absorb, STATE)((slice_strip){&value, &pull}, 1, true, &own);
-  prefetch_beyond(row.result, at), prefetch_beyond(row.upstream, at);
+  prefetch_beyond(row.result + offset), prefetch_beyond(row.upstream + offset);
   return own.sum;
 }
 
-enum {
-  VECTOR_BYTES = sizeof(vec),
-  PAIR_BYTES = 2 * VECTOR_BYTES,
-  STRIP_BYTES = STRIP * VECTOR_BYTES
-};
-
-INLINE vec sum_native_row(native_row row, int64_t bytes) {
+INLINE vec sum_native_row(native_row row, int dtype) {
   lane_sums sums = {.sum = {0}};
   for (int64_t at = 0;;) {
     vec even = {0};
     vec odd = {0};
-    for (const int64_t end = fo_min(at + STRIP_BYTES / 2, bytes); at + PAIR_BYTES <= end;
-         at += PAIR_BYTES) {
-      even += term_at(row, at, LANES);
-      odd += term_at(row, at + VECTOR_BYTES, LANES);
+    for (const int64_t end = fo_min(at + STRIP_LENGTH / 2, row.length); at + PAIR_LENGTH <= end;
+         at += PAIR_LENGTH) {
+      even += term_at(row, at, LANES, dtype);
+      odd += term_at(row, at + LANES, LANES, dtype);
     }
-    if (at + PAIR_BYTES <= bytes) {
+    if (at + PAIR_LENGTH <= row.length) {
       add_to_sums(&sums, even + odd);
       continue;
     }
-    if (at + VECTOR_BYTES <= bytes) even += term_at(row, at, LANES), at += VECTOR_BYTES;
-    if (at < bytes) odd += term_at(row, at, (int)(bytes - at) / FO_REAL_BYTES);
+    if (at + LANES <= row.length) even += term_at(row, at, LANES, dtype), at += LANES;
+    if (at < row.length) odd += term_at(row, at, (int)(row.length - at), dtype);
     return SPLAT(sum_of_lanes(sums.sum + (sums.lost + (even + odd))));
   }
 }
 
 #ifdef PREPARES_STRIPS
-INLINE void map_native_row(lane_map map, native_row row, int64_t bytes) {
-  const block_steps steps = {.vector_step = VECTOR_BYTES, .ahead = FO_PREFETCH_ALONG};
-  for (int64_t at = 0; at < bytes; at += STRIP_BYTES) {
-    const strip s = {.block = block_along((bytes - at) / FO_REAL_BYTES)};
+INLINE void map_native_row(lane_map map, native_row row, int dtype) {
+  const int64_t step = (int64_t)LANES * fo_itemsize(dtype);
+  const block_steps steps = {.vector_step = step, .ahead = FO_PREFETCH_ALONG};
+  for (int64_t at = 0; at < row.length; at += STRIP_LENGTH) {
+    const int64_t offset = at * fo_itemsize(dtype);
+    const strip s = {.block = block_along(row.length - at)};
     vec values[STRIP];
     vec upstream[STRIP];
     const slice_strip x = {values, upstream};
-    read_dense_block(row.result + at, VECTOR_BYTES, 0, s.block, values, REAL_DTYPE);
-    read_dense_block(row.upstream + at, VECTOR_BYTES, 0, s.block, upstream, REAL_DTYPE);
+    read_dense_block(row.result + offset, step, FO_PREFETCH_ALONG, s.block, values, dtype);
+    read_dense_block(row.upstream + offset, step, FO_PREFETCH_ALONG, s.block, upstream, dtype);
     fill_strip(&s, values, ABSENT);
     prepare_strip(map, x, s.block.vectors);
-    write_mapped(row.gradient + at, &steps, s.block, map, x, REAL_DTYPE);
+    write_mapped(row.gradient + offset, &steps, s.block, map, x, dtype);
   }
 }
 #else
-INLINE void map_at(lane_map map, native_row row, int64_t at, int lanes) {
-  const vec value = read_dense(row.result + at, lanes, REAL_DTYPE);
-  const vec pull = read_dense(row.upstream + at, lanes, REAL_DTYPE);
-  write_dense(row.gradient + at, lanes, map_value(map, value, pull), REAL_DTYPE);
-  prefetch_beyond(row.gradient, at);
+INLINE void map_at(lane_map map, native_row row, int64_t at, int lanes, int dtype) {
+  const int64_t offset = at * fo_itemsize(dtype);
+  const vec value = read_dense(row.result + offset, lanes, dtype);
+  const vec pull = read_dense(row.upstream + offset, lanes, dtype);
+  write_dense(row.gradient + offset, lanes, map_value(map, value, pull), dtype);
+  prefetch_beyond(row.gradient + offset);
 }
 
-INLINE void map_native_row(lane_map map, native_row row, int64_t bytes) {
+INLINE void map_native_row(lane_map map, native_row row, int dtype) {
   int64_t at = 0;
-  for (; at + VECTOR_BYTES <= bytes; at += VECTOR_BYTES) map_at(map, row, at, LANES);
-  if (at < bytes) map_at(map, row, at, (int)(bytes - at) / FO_REAL_BYTES);
+  for (; at + LANES <= row.length; at += LANES) map_at(map, row, at, LANES, dtype);
+  if (at < row.length) map_at(map, row, at, (int)(row.length - at), dtype);
 }
 #endif
 
-NEVER_INLINE void map_native_rows(const slice_run* run, int64_t begin, int64_t end) {
+// `totals` has a lane for each of the unit's rows, if it is in pieces.
+INLINE void map_native_item(const slice_run* run, int64_t index, vec totals, int dtype) {
   const walk* w = &run->slices.walk;
-  const int64_t bytes = w->operands->layout.reduced->size * FO_REAL_BYTES;
+  const fo_dim* axis = w->operands->layout.reduced;
+  const slice_item item = find_item(run, index);
+  const int64_t first = item.first_strip * w->strip_length;
+  const int64_t length = fo_min(item.end_strip * w->strip_length, axis->size) - first;
+  if (length <= 0) return;
+  for (int slice = 0; slice < item.slices; ++slice) {
+    const position start = stepped(stepped(item.start, w->line, slice), axis, first);
+    const native_row row = {address(w->operands, &start, FO_INPUT),
+                            address(w->operands, &start, FO_SECOND_INPUT),
+                            address(w->operands, &start, FO_OUTPUT), length};
+    const vec sum = run->partials ? SPLAT(totals[slice]) : sum_native_row(row, dtype);
+    map_native_row(make_map((slice_lanes){run, &item, 0}, SPLAT(0), sum), row, dtype);
+  }
+}
+
+NEVER_INLINE void map_native_rows(const slice_run* run, int64_t begin, int64_t end) {
+  const int dtype = run->slices.walk.steps[FO_INPUT].dtype;
+  vec totals = {0};
   for (int64_t index = begin; index < end; ++index) {
-    const slice_item item = find_item(run, index);
-    for (int slice = 0; slice < item.slices; ++slice) {
-      const position start = stepped(item.start, w->line, slice);
-      const native_row row = {address(w->operands, &start, FO_INPUT),
-                              address(w->operands, &start, FO_SECOND_INPUT),
-                              address(w->operands, &start, FO_OUTPUT)};
-      const vec sum = sum_native_row(row, bytes);
-      map_native_row(make_map((slice_lanes){run, &item, 0}, SPLAT(0), sum), row, bytes);
+    if (run->partials && (index == begin || index % run->pieces == 0)) {
+      const lane_sums merged = merged_pieces(run, index, 0);
+      totals = merged.sum + merged.lost;
     }
+    WITH_DTYPE(dtype, map_native_item, run, index, totals);
   }
 }
 
