@@ -98,17 +98,17 @@ INLINE position sought(position from, const fo_dim* dims, int count, int64_t ind
 INLINE int find_unit(const walk* w, int width, int64_t unit, position* start) {
   const fo_layout* layout = &w->operands->layout;
   const int outer = (int)(w->line - layout->kept) + 1;
-  *start = (position){{0}};
+  position at = {{0}};
   if (outer > 1) {
-    *start = stepped(*start, layout->kept, unit % layout->kept->size);
+    at = stepped(at, layout->kept, unit % layout->kept->size);
     unit /= layout->kept->size;
   }
   if (outer < layout->kept_count) {
     const int64_t units = fo_ceil_div(w->line->size, width);
-    *start = sought(*start, layout->kept + outer, layout->kept_count - outer, unit / units);
+    at = sought(at, layout->kept + outer, layout->kept_count - outer, unit / units);
     unit %= units;
   }
-  *start = stepped(*start, w->line, unit * width);
+  *start = stepped(at, w->line, unit * width);
   return (int)fo_min(w->line->size - unit * width, width);
 }
 

@@ -3,6 +3,7 @@
 #define FUSEDOPS_CPU_OPS_TOKENS_INDICES_H
 
 #include "cpu/ops/tokens/rules.h"
+#include "plan/tuning.h"
 
 typedef struct {
   int64_t classes[LANES];
@@ -16,6 +17,7 @@ static void read_indices(const fo_rules* r, const char* from, int64_t step, int 
   int64_t* const classes = found->classes;
   if (count == LANES && step == sizeof *classes && r->dtype[FO_INDEX] == FO_I64) {
     memcpy(classes, from, sizeof found->classes);
+    __builtin_prefetch(pointer((intptr_t)from + FO_PREFETCH_ALONG));
   } else {
     for (int i = 0; i < LANES; ++i)
       classes[i] = i < count ? fo_load_index(from + i * step, r->dtype[FO_INDEX]) : -1;

@@ -55,13 +55,9 @@ static void write_later_logprobs(const token_group* g, vec max, vec norm) {
 }
 
 // Also gives what the group adds to a mean or a sum.
-static void write_results(const token_group* g, double* totals) {
+INLINE void write_results(const token_group* g, vec score, lane_token_stats stats,
+                          lane_token_logs logs, double* totals) {
   const fo_rules* r = g->rules;
-  const lane_targets targets = read_targets(g);
-  lane_token_state others = sum_group(g);
-  const vec score = score_targets(g, targets, &others);
-  const lane_token_stats stats = lane_add_target(r, g->tokens, others, score);
-  const lane_token_logs logs = lane_take_logs(stats);
   if (r->has[FO_TOKEN_STATS]) {
     write_stat(g, FO_STAT_MAX, stats.max);
     write_stat(g, FO_STAT_EXCESS, stats.excess);
@@ -84,6 +80,24 @@ static void write_results(const token_group* g, double* totals) {
   if (r->has[FO_PICKED]) write_tokens(g, FO_PICKED, 0, losses);
   totals[0] = sum_of_lanes(losses);
   totals[1] = sum_of_lanes(if_counted(g, g->tokens.weight));
+}
+
+// Each step is taken for all the groups before the next. With few classes, one group's steps each
+// wait for the last, and a processor does not look as far ahead as the next group.
+static void score_groups(const token_group* groups, int count, double (*totals)[2]) {
+  lane_targets targets[ABREAST];
+  lane_token_state others[ABREAST];
+  vec scores[ABREAST];
+  lane_token_stats stats[ABREAST];
+  lane_token_logs logs[ABREAST];
+  EACH_GROUP targets[i] = read_targets(&groups[i]);
+  EACH_GROUP others[i] = sum_group(&groups[i]);
+  EACH_GROUP {
+    scores[i] = score_targets(&groups[i], targets[i], &others[i]);
+    stats[i] = lane_add_target(groups->rules, groups[i].tokens, others[i], scores[i]);
+  }
+  EACH_GROUP logs[i] = lane_take_logs(stats[i]);
+  EACH_GROUP write_results(&groups[i], scores[i], stats[i], logs[i], totals[i]);
 }
 
 #endif

@@ -69,33 +69,41 @@ static lane_token_stats run_each_token(const fo_token_pass* pass, const token_gr
   return stats;
 }
 
-static void run_group(const token_run* run, int64_t index, later_room room, double* totals) {
+static void run_abreast(const token_run* run, int64_t first, int count, later_room room,
+                        double (*totals)[2]) {
   const fo_token_pass* pass = &run->pass;
-  token_group g;
-  g.walk = &run->walk;
-  g.rules = &run->rules;
-  g.count = find_unit(&run->walk, run->width, index, &g.start);
-  open_tokens(&g);
+  token_group groups[ABREAST];
+  EACH_GROUP {
+    groups[i].walk = &run->walk;
+    groups[i].rules = &run->rules;
+    groups[i].count = find_unit(&run->walk, run->width, first + i, &groups[i].start);
+  }
+  EACH_GROUP open_tokens(&groups[i]);
   if (pass->sums && pass->makes_results && !run->rules.extras.describes) {
-    write_results(&g, totals);
+    score_groups(groups, count, totals);
     return;
   }
-  const lane_token_stats stats =
-      pass->sums || pass->merges ? run_each_token(pass, &g, totals) : recall_stats(&g);
-  if (pass->differentiates) differentiate_group(&g, stats, room);
+  EACH_GROUP {
+    const lane_token_stats stats = pass->sums || pass->merges
+                                       ? run_each_token(pass, &groups[i], totals[i])
+                                       : recall_stats(&groups[i]);
+    if (pass->differentiates) differentiate_group(&groups[i], stats, room);
+  }
 }
 
 // By halves, which a total in fp64 needs.
 static void run_groups(const token_run* run, int64_t first, int64_t count, later_room room,
                        double* totals) {
-  double halves[2][2] = {{0}};
-  if (count <= 2) {
-    for (int i = 0; i < count; ++i) run_group(run, first + i, room, halves[i]);
+  double parts[ABREAST][2] = {{0}};
+  if (count <= ABREAST) {
+    run_abreast(run, first, (int)count, room, parts);
   } else {
-    run_groups(run, first, count / 2, room, halves[0]);
-    run_groups(run, first + count / 2, count - count / 2, room, halves[1]);
+    const int64_t half = fo_ceil_div(count / 2, ABREAST) * ABREAST;
+    run_groups(run, first, half, room, parts[0]);
+    run_groups(run, first + half, count - half, room, parts[1]);
   }
-  for (int i = 0; i < 2; ++i) totals[i] = halves[0][i] + halves[1][i];
+  _Static_assert(ABREAST == 4, "the parts are added in pairs");
+  for (int i = 0; i < 2; ++i) totals[i] = (parts[0][i] + parts[1][i]) + (parts[2][i] + parts[3][i]);
 }
 
 static void run_token_tasks(int64_t begin, int64_t end, void* context) {
