@@ -101,6 +101,14 @@ def test_units_that_are_held_on_the_heap(cpu, name, shape, dim):
     check(name, random(shape), dim, scale=0.5)
 
 
+@each_dtype
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_gradients_from_rows_where_they_lie(cpu, name, dtype):
+    """The last two are cut into pieces, and the longest has pieces with nothing in them."""
+    for shape in [(5, 96), (5, 113), (40, 531), (2, 70_001), (1, 4_300_003)]:
+        check(name, relaid(random(shape, dtype), pads=[0, 1]), 1)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_ties_for_the_maximum(cpu, dim):
     check("softmax", torch.randint(-20, 1, (100, 101)).float().requires_grad_(), dim)
@@ -133,6 +141,14 @@ def test_a_token_to_a_lane_with_every_option(cpu, dtype, tokens, classes, order)
         check_options("token_logprobs", wide, index, ignore_index=2)
 
 
+@each_dtype
+@pytest.mark.parametrize("tokens", [17, 33, 49, 100, 80_003])
+def test_groups_abreast(cpu, dtype, tokens):
+    x, target = random((3, tokens), dtype).T, targets((tokens,), 3)
+    target[-1] = -100
+    check_loss(x, target, weight=(torch.rand(3) + 0.5).to(dtype))
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_masked_neighbour_costs_a_confident_gradient_no_digits(cpu, dim):
     x = torch.full((100, 100), -30.0).fill_diagonal_(0).requires_grad_()
@@ -152,6 +168,14 @@ def test_a_class_that_is_named_very_often_loses_no_digits(cpu):
 def test_heads_of_several_blocks(cpu, dtype):
     for head in (64, 75, 530):
         check_merge(random((3, 19, head), dtype), random((3, 19)))
+
+
+@each_dtype
+def test_short_heads_beside_an_empty_part(cpu, dtype):
+    for head in [*range(1, 18), 24, 63]:
+        outputs, lses = random((3, 19, head), dtype, grad=False), random((3, 19), grad=False)
+        outputs[1, ::2], lses[1, ::2] = torch.nan, -torch.inf
+        check_merge(outputs.requires_grad_(), lses.requires_grad_())
 
 
 def test_rounding_to_bfloat16_keeps_every_nan(cpu):
