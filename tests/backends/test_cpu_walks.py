@@ -104,9 +104,12 @@ def test_units_that_are_held_on_the_heap(cpu, name, shape, dim):
 @each_dtype
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_gradients_from_rows_where_they_lie(cpu, name, dtype):
-    """The last two are cut into pieces, and the longest has pieces with nothing in them."""
+    """The long ones are cut into pieces, and the longest has pieces with nothing in them."""
     for shape in [(5, 96), (5, 113), (40, 531), (2, 70_001), (1, 4_300_003)]:
         check(name, relaid(random(shape, dtype), pads=[0, 1]), 1)
+    for shape in [(37, 33), (37, 531), (2, 70_001)]:
+        for scale in (-0.7, random((shape[0], 1), dtype, grad=False)):
+            check(name, random(shape, dtype), 1, scale=scale)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -5,17 +5,20 @@
 
 #include "cpu/skeletons/map_steps.h"
 
+enum { PAIR_LENGTH = 2 * LANES, STRIP_LENGTH = STRIP * LANES };
+
 INLINE bool has_native_rows(const slice_run* run) {
   const slice_walk* w = &run->slices;
   const fo_operands* operands = w->walk.operands;
   const fo_dim* axis = operands->layout.reduced;
   const fo_dtype dtype = operands->dtype[FO_INPUT];
   if (!TRAITS.from_result || operands->layout.segments > 1 || axis->size < LANES ||
-      changes_results(w)) {
+      has(w, FO_MASK) || (has(w, FO_FACTOR) && axis->stride[FO_FACTOR] != 0)) {
     return false;
   }
-  // Short rows of 16 bits are faster transposed.
-  if (w->walk.across && (run->pieces > 1 || dtype != REAL_DTYPE)) return false;
+  // The shortest rows, and short ones of 16 bits, are faster transposed.
+  if (w->walk.across && (run->pieces > 1 || dtype != REAL_DTYPE || axis->size < PAIR_LENGTH))
+    return false;
   for (int stream = 0; stream <= FO_SECOND_INPUT; ++stream) {
     if (operands->dtype[stream] != dtype || axis->stride[stream] != fo_itemsize(dtype))
       return false;
@@ -28,9 +31,8 @@ typedef struct {
   const char *result, *upstream;
   char* gradient;
   int64_t length;
+  real factor;
 } native_row;
-
-enum { PAIR_LENGTH = 2 * LANES, STRIP_LENGTH = STRIP * LANES };
 
 INLINE void prefetch_beyond(const char* from) {
   __builtin_prefetch(pointer((intptr_t)from + FO_PREFETCH_ALONG));
@@ -46,7 +48,7 @@ INLINE vec term_at(native_row row, int64_t at, int lanes, int dtype) {
   return own.sum;
 }
 
-INLINE vec sum_native_row(native_row row, int dtype) {
+INLINE real sum_native_row(native_row row, int dtype) {
   lane_sums sums = {.sum = {0}};
   for (int64_t at = 0;;) {
     vec even = {0};
@@ -62,15 +64,21 @@ INLINE vec sum_native_row(native_row row, int dtype) {
     }
     if (at + LANES <= row.length) even += term_at(row, at, LANES, dtype), at += LANES;
     if (at < row.length) odd += term_at(row, at, (int)(row.length - at), dtype);
-    return SPLAT(sum_of_lanes(sums.sum + (sums.lost + (even + odd))));
+    return sum_of_lanes(sums.sum + (sums.lost + (even + odd)));
   }
+}
+
+INLINE void write_at(native_row row, int64_t at, int lanes, vec gradient, int dtype) {
+  char* to = row.gradient + at * fo_itemsize(dtype);
+  if (row.factor != 1) gradient = times_factor(gradient, SPLAT(row.factor));
+  write_dense(to, lanes, gradient, dtype);
+  prefetch_beyond(to);
 }
 
 #ifdef PREPARES_STRIPS
 INLINE void map_native_row(lane_map map, native_row row, int dtype) {
   const int64_t step = (int64_t)LANES * fo_itemsize(dtype);
-  const block_steps steps = {.vector_step = step, .ahead = FO_PREFETCH_ALONG};
-  for (int64_t at = 0; at < row.length; at += STRIP_LENGTH) {
+  for (int64_t at = 0; at < row.length;) {
     const int64_t offset = at * fo_itemsize(dtype);
     const strip s = {.block = block_along(row.length - at)};
     vec values[STRIP];
@@ -80,7 +88,12 @@ INLINE void map_native_row(lane_map map, native_row row, int dtype) {
     read_dense_block(row.upstream + offset, step, FO_PREFETCH_ALONG, s.block, upstream, dtype);
     fill_strip(&s, values, ABSENT);
     prepare_strip(map, x, s.block.vectors);
-    write_mapped(row.gradient + offset, &steps, s.block, map, x, dtype);
+    EACH_VECTOR(k, s.block.vectors - 1) {
+      write_at(row, at, LANES, mapped(map, x, k), dtype);
+      at += LANES;
+    }
+    write_at(row, at, s.block.last_lanes, mapped(map, x, s.block.vectors - 1), dtype);
+    at += LANES;
   }
 }
 #else
@@ -88,8 +101,7 @@ INLINE void map_at(lane_map map, native_row row, int64_t at, int lanes, int dtyp
   const int64_t offset = at * fo_itemsize(dtype);
   const vec value = read_dense(row.result + offset, lanes, dtype);
   const vec pull = read_dense(row.upstream + offset, lanes, dtype);
-  write_dense(row.gradient + offset, lanes, map_value(map, value, pull), dtype);
-  prefetch_beyond(row.gradient + offset);
+  write_at(row, at, lanes, map_value(map, value, pull), dtype);
 }
 
 INLINE void map_native_row(lane_map map, native_row row, int dtype) {
@@ -99,21 +111,31 @@ INLINE void map_native_row(lane_map map, native_row row, int dtype) {
 }
 #endif
 
-// `totals` has a lane for each of the unit's rows, if it is in pieces.
+INLINE native_row find_row(const slice_walk* w, const slice_item* item, int slice) {
+  const fo_operands* operands = w->walk.operands;
+  const fo_dim* axis = operands->layout.reduced;
+  const int64_t first = item->first_strip * w->walk.strip_length;
+  const position start = stepped(stepped(item->start, w->walk.line, slice), axis, first);
+  native_row row = {address(operands, &start, FO_INPUT), address(operands, &start, FO_SECOND_INPUT),
+                    address(operands, &start, FO_OUTPUT),
+                    fo_min(item->end_strip * w->walk.strip_length, axis->size) - first, w->factor};
+  if (has(w, FO_FACTOR))
+    row.factor =
+        read_vector(address(operands, &start, FO_FACTOR), 0, (int)operands->dtype[FO_FACTOR], 1)[0];
+  return row;
+}
+
+// `totals` has a lane for each of the unit's rows, if it is in pieces. All rows are summed before
+// any is mapped, so that a short one does not wait for its own sum.
 INLINE void map_native_item(const slice_run* run, int64_t index, vec totals, int dtype) {
-  const walk* w = &run->slices.walk;
-  const fo_dim* axis = w->operands->layout.reduced;
   const slice_item item = find_item(run, index);
-  const int64_t first = item.first_strip * w->strip_length;
-  const int64_t length = fo_min(item.end_strip * w->strip_length, axis->size) - first;
-  if (length <= 0) return;
-  for (int slice = 0; slice < item.slices; ++slice) {
-    const position start = stepped(stepped(item.start, w->line, slice), axis, first);
-    const native_row row = {address(w->operands, &start, FO_INPUT),
-                            address(w->operands, &start, FO_SECOND_INPUT),
-                            address(w->operands, &start, FO_OUTPUT), length};
-    const vec sum = run->partials ? SPLAT(totals[slice]) : sum_native_row(row, dtype);
-    map_native_row(make_map((slice_lanes){run, &item, 0}, SPLAT(0), sum), row, dtype);
+  if (item.first_strip >= item.end_strip) return;
+  real sums[FO_UNIT_VECTORS * LANES];
+  for (int i = 0; i < item.slices; ++i)
+    sums[i] = run->partials ? totals[i] : sum_native_row(find_row(&run->slices, &item, i), dtype);
+  for (int i = 0; i < item.slices; ++i) {
+    const lane_map map = make_map((slice_lanes){run, &item, 0}, SPLAT(0), SPLAT(sums[i]));
+    map_native_row(map, find_row(&run->slices, &item, i), dtype);
   }
 }
 
