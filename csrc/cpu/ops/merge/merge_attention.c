@@ -118,7 +118,7 @@ INLINE void add_dense(const char* from, int64_t ahead, block b, vec weight, vec*
 INLINE void merge_values(const merge_rows* r, const merge_place* result, int row, int64_t first,
                          block b) {
   const int64_t head = r->job->head;
-  // A short head's next row lies in the same cache line.
+  // A short head's next row is too near to prefetch.
   const int64_t rows_ahead = head < (int64_t)HEAD_VECTORS * LANES ? LANES : 1;
   vec totals[HEAD_VECTORS] = {{0}};
   for (const merge_part* part = r->parts; part < r->parts + r->job->parts; ++part) {

@@ -57,20 +57,6 @@ INLINE fo_token single_token(const token_group* g, int i, char** at) {
   return fo_open_token(g->rules, at);
 }
 
-// As fo_weight_of, and 1 for a target that is no class.
-INLINE vec read_target_weights(const token_group* g, int dtype) {
-  const fo_rules* r = g->rules;
-  const int64_t step = r->extras.weight_step;
-  const char* first = g->walk->operands->data[FO_CLASS_WEIGHT];
-  real weights[LANES];
-  EACH_LANE(i) {
-    const int64_t target = g->targets.classes[i];
-    weights[i] =
-        fo_is_class(r, target) ? fo_read(first + (target - r->first_class) * step, dtype) : 1;
-  }
-  return load_whole((const char*)weights);
-}
-
 // As fo_open_token.
 static void open_tokens(token_group* g) {
   const fo_rules* r = g->rules;
@@ -81,8 +67,13 @@ static void open_tokens(token_group* g) {
   g->tokens.weight = SPLAT(1);
   g->tokens.counted = (g->targets.is_padding == 0) & (lane_numbers() < (real)g->count);
   g->tokens.classes = SPLAT(r->class_count);
-  if (r->is_loss && r->has[FO_CLASS_WEIGHT])
-    g->tokens.weight = WITH_DTYPE(r->dtype[FO_CLASS_WEIGHT], read_target_weights, g);
+  if (!r->is_loss || !r->has[FO_CLASS_WEIGHT]) return;
+  real weights[LANES];
+  for (int i = 0; i < LANES; ++i) {
+    const int64_t target = g->targets.classes[i];
+    weights[i] = fo_is_class(r, target) ? fo_weight_of(r, g->walk->operands->data, target) : 1;
+  }
+  g->tokens.weight = load_whole((const char*)weights);
 }
 
 INLINE vec read_at_targets_of(const token_group* g, int operand, int dtype) {
