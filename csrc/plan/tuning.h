@@ -348,8 +348,11 @@ enum {
   // unless there are so few units that they are better cut into pieces.
   FO_FEWEST_HELD_UNITS = 8,
   // Along a shorter axis, joining the lanes costs more than transposing, so each takes a slice.
-  FO_SHORTEST_AXIS_ALONG = 96,
-  FO_FEWEST_AXIS_VECTORS = 12,  // which is less where vectors are narrow
+  // The operands that would be transposed share this length.
+  FO_SHORTEST_AXIS_ALONG = 256,
+  FO_FEWEST_AXIS_VECTORS = 24,  // which is less where vectors are narrow
+  // A line with fewer, on part of a vector, is gathered from the next dim.
+  FO_FEWEST_UNIT_ELEMENTS = 64,
   // Bytes to prefetch ahead, or a strip's loads and its arithmetic would take turns.
   FO_PREFETCH_ALONG = 4096,
   FO_PREFETCH_ACROSS = 512,

@@ -17,6 +17,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 WIDE = [torch.bfloat16, torch.float64]
 # Around a square of 8 or 16 lanes and a strip, with every kind of remainder.
 LENGTHS = [2, 3, 5, 8, 13, 16, 17, 27, 32, 39, 95]
+ALONG = 301  # too long to be transposed
 
 
 def kept(*shape):
@@ -84,7 +85,9 @@ def test_short_rows_on_a_short_line(cpu, name):
     check_stats(random((35, 4, 22))[:, 1:], torch.randint(22, (35, 3, 2)))
 
 
-@pytest.mark.parametrize("shape", [(35, 7, 2), (2, 35, 7, 3), (3, 200, 2), (3, 200, 4)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(35, 7, 2), (2, 35, 7, 3), (35, 2, 5), (35, 4, 12), (3, 200, 2), (3, 200, 4)], ids=str
+)
 def test_a_few_slices_to_a_line(cpu, shape):
     for name, dtype in zip(OPERATORS, DTYPES[1:], strict=True):
         x = relaid(random(shape, dtype), pads=[1] * len(shape))
@@ -112,6 +115,35 @@ def test_gradients_from_rows_where_they_lie(cpu, name, dtype):
             check(name, random(shape, dtype), 1, scale=scale)
 
 
+@each_dtype
+def test_the_lanes_of_several_rows_are_joined_together(cpu, dtype):
+    for rows in range(1, 15):
+        # Far apart, so that a row with its neighbour's maximum would show.
+        x = (random((rows, ALONG), grad=False) + 90 * torch.arange(rows)[:, None]).to(dtype)
+        x[-1, :40] = x[-1].max()
+        for name in OPERATORS:
+            check(name, x.requires_grad_(), 1)
+        x = random(x.shape, dtype)
+        check_loss(x, targets((rows,), ALONG), label_smoothing=0.1)
+        check_stats(x, targets((rows,), ALONG), entropy=True)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_special_row_leaves_its_neighbours_alone(cpu, name):
+    x = random((13, ALONG), grad=False)
+    x[0], x[3, 5], x[6, 290], x[9, :200] = torch.nan, torch.inf, torch.nan, -torch.inf
+    x[11] = -torch.inf
+    check(name, x, 1)
+
+
+@each_dtype
+@pytest.mark.parametrize("classes", [1, 2, 3, 4, 5, 8, 9])
+def test_targets_are_chosen_from_a_few_classes(cpu, dtype, classes):
+    x, target = random((3, classes, 37), dtype), targets((3, 37), classes)
+    target[1, ::3] = -100
+    check_loss(x, target)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_ties_for_the_maximum(cpu, dim):
     check("softmax", torch.randint(-20, 1, (100, 101)).float().requires_grad_(), dim)
@@ -126,7 +158,9 @@ def test_special_values_among_held_terms(cpu):
 
 
 @pytest.mark.parametrize("dtype", WIDE, ids=str)
-@pytest.mark.parametrize(("tokens", "classes"), [(37, 3), (37, 70), (21, 130), (3, 5000)])
+@pytest.mark.parametrize(
+    ("tokens", "classes"), [(37, 3), (37, 70), (21, 130), (21, ALONG), (3, 5000)]
+)
 @pytest.mark.parametrize("order", [None, (1, 0)], ids=["rows", "columns"])
 def test_a_token_to_a_lane_with_every_option(cpu, dtype, tokens, classes, order):
     x, target = relaid(random((tokens, classes), dtype), order), targets((tokens,), classes)

@@ -17,6 +17,13 @@ INLINE vec smaller(vec x, vec other) { return X86(min)(other, x); }
 INLINE real largest_lane(vec x) { return X86(reduce_max)(x); }
 INLINE real sum_of_lanes(vec x) { return X86(reduce_add)(x); }
 
+// GCC would turn the mask register into a vector first.
+#define HAS_IF_LESS
+INLINE vec if_less(vec a, vec b, vec yes, vec no) {
+  return X86(mask_blend)(BY_WIDTH(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(a, b, _CMP_NLT_UQ), yes,
+                         no);
+}
+
 INLINE vec load_some(const char* from, int count) {
   return X86(maskz_loadu)((1U << count) - 1, from);
 }

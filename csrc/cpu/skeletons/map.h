@@ -13,22 +13,30 @@ enum { VECTORS_ON_THE_STACK = (16 << 10) / sizeof(vec) };
     for (int64_t index = (item)->first_strip; (index) < (item)->end_strip; ++(index)) \
       for (int(column) = outer; (column) < outer + (item)->vectors; ++(column))
 
+INLINE lane_sums take_terms_along(const slice_run* run, vec* held, int slices) {
+  vec maxima[LANES];
+  vec ones[LANES];
+  vec rests[LANES];
+  for (int i = 0; i < slices; ++i)
+    maxima[i] = largest_of(held_strip(run, held, i, 0).values, (int)run->held, SPLAT(-INFINITY));
+  const vec max = largest_of_each(maxima, slices);
+  for (int i = 0; i < slices; ++i) {
+    const term_sums own = take_terms(held_strip(run, held, i, 0).values, run->held, SPLAT(max[i]));
+    ones[i] = own.ones;
+    rests[i] = own.rest;
+  }
+  return state_of_terms(max, (term_sums){sum_of_each(ones, slices), sum_of_each(rests, slices)});
+}
+
 static void hold_terms(const slice_run* run, const slice_item* item, vec* held, lane_sums* sums) {
   const walk* w = &run->slices.walk;
   FOR_EACH_STRIP(w, item, column, index) {
     const strip s = strip_in(w, item, column, index);
     load_slice_strip(&run->slices, &s, held_strip(run, held, column, index));
   }
-  *sums = (lane_sums){.sum = {0}};
-  for (int column = 0; column < columns_of(w, item); ++column) {
-    const lane_sums own = take_terms(held_strip(run, held, column, 0).values, run->held, w->across);
-    if (w->across) {
-      sums[column] = own;
-    } else {
-      sums->max[column] = own.max[0];
-      sums->sum[column] = own.sum[0];
-    }
-  }
+  if (!w->across) *sums = take_terms_along(run, held, item->slices);
+  for (int v = 0; w->across && v < item->vectors; ++v)
+    sums[v] = take_terms_across(held_strip(run, held, v, 0).values, run->held);
 }
 
 static void map_item(const slice_run* run, const slice_item* item, vec* held,
@@ -44,7 +52,6 @@ static void map_item(const slice_run* run, const slice_item* item, vec* held,
         held ? held_strip(run, held, column, index) : (slice_strip){values, upstream};
     if (!held) load_slice_strip(&run->slices, &s, x);
     if (!held && HOLDS_TERMS) exponentials(x.values, s.block.vectors, map.max, x.values);
-    prepare_strip(map, x, s.block.vectors);
     store_mapped(&run->slices, &s, map, x);
   }
 }
@@ -57,12 +64,11 @@ INLINE void map_columns(const slice_run* run, const slice_item* item, unit_rows*
     lane_sums sums = {.sum = {0}};
     take_column(rows, v, count, x);
     if (HOLDS_TERMS) {
-      sums = take_terms(values, count, true);
+      sums = take_terms_across(values, count);
     } else {
       JOIN(absorb, STATE)(x, count, true, &sums);
     }
     const lane_map map = make_map((slice_lanes){run, item, v}, sums.max, sums.sum);
-    prepare_strip(map, x, count);
     for (int row = 0; row < count; ++row) rows->values[row][v] = mapped(map, x, row);
   }
 }

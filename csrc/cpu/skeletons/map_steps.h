@@ -13,37 +13,30 @@ typedef struct {
 // has stats.
 INLINE lane_map make_map(slice_lanes at, vec max, vec sum);
 
-// The operator's too: an element's result.
-INLINE vec map_value(lane_map map, vec value, vec upstream);
+// The operator's too: the results of up to ABREAST vectors, which may take their values' place.
+INLINE void map_values(lane_map map, slice_strip x, int count, vec* results);
 
 // An operator that defines this name leaves that to the skeleton, and gives
 // exp(score - map.max) * map.norm. A unit that is held then takes each exponential only once.
 #ifdef SCALES_TERMS
 enum { HOLDS_TERMS = true };
 
-INLINE vec map_value(lane_map map, vec term, vec upstream) {
-  (void)upstream;
-  return term * map.norm;
+INLINE void map_values(lane_map map, slice_strip x, int count, vec* results) {
+  EACH_ABREAST results[i] = x.values[i] * map.norm;
 }
 #else
 enum { HOLDS_TERMS = false };
 #endif
 
-// One that defines this name first works on a whole strip, in place.
-#ifdef PREPARES_STRIPS
-INLINE void prepare_strip(lane_map map, slice_strip x, int vectors);
-#else
-INLINE void prepare_strip(lane_map map, slice_strip x, int vectors) {
-  (void)map, (void)x, (void)vectors;
-}
-#endif
+// A column's terms of 1 are counted apart, or they would swallow the others' digits.
+typedef struct {
+  vec ones, rest;
+} term_sums;
 
-// Turns a column's scores into their terms. Returns what absorbing and uniting them would.
-INLINE lane_sums take_terms(vec* values, int64_t count, bool across) {
-  vec max = largest_of(values, (int)count, SPLAT(-INFINITY));
-  if (!across) max = SPLAT(largest_lane(max));
+// Turns a column's scores into their terms.
+INLINE term_sums take_terms(vec* values, int64_t count, vec max) {
   const vec top = finite_top(max);
-  lane_sums below = {.sum = {0}};  // the terms of 1 are counted apart, or they would swallow digits
+  lane_sums below = {.sum = {0}};
   bits counted = {0};
   for (int64_t first = 0; first < count; first += STRIP) {
     const int vectors = (int)fo_min(count - first, STRIP);
@@ -57,27 +50,49 @@ INLINE lane_sums take_terms(vec* values, int64_t count, bool across) {
     absorb_upstream_sum((slice_strip){.upstream = small}, vectors, first == 0, &below);
   }
   // Exact, since no column is longer than ROUNDER.
-  vec ones = (vec)((bits)SPLAT(ROUNDER) + counted) - ROUNDER;
-  vec rest = below.sum + below.lost;
-  if (!across) ones = SPLAT(sum_of_lanes(ones)), rest = SPLAT(sum_of_lanes(rest));
-  return (lane_sums){max, rest + larger(ones - 1, SPLAT(0)), {0}};
+  return (term_sums){(vec)((bits)SPLAT(ROUNDER) + counted) - ROUNDER, below.sum + below.lost};
+}
+
+// What absorbing the scores would have given.
+INLINE lane_sums state_of_terms(vec max, term_sums sums) {
+  return (lane_sums){max, sums.rest + larger(sums.ones - 1, SPLAT(0)), {0}};
+}
+
+INLINE lane_sums take_terms_across(vec* values, int64_t count) {
+  const vec max = largest_of(values, (int)count, SPLAT(-INFINITY));
+  return state_of_terms(max, take_terms(values, count, max));
+}
+
+INLINE slice_strip from_vector(slice_strip x, int k) {
+  return (slice_strip){x.values + k, TRAITS.from_result ? x.upstream + k : NULL};
 }
 
 INLINE vec mapped(lane_map map, slice_strip x, int k) {
-  return map_value(map, x.values[k], TRAITS.from_result ? x.upstream[k] : SPLAT(0));
+  vec result;
+  map_values(map, from_vector(x, k), 1, &result);
+  return result;
+}
+
+INLINE void write_few(char* to, int64_t step, int64_t ahead, lane_map map, slice_strip x, int count,
+                      int lanes, int dtype) {
+  vec results[ABREAST];
+  map_values(map, x, count, results);
+  EACH_ABREAST {
+    write_dense(to + i * step, lanes, results[i], dtype);
+    __builtin_prefetch(pointer((intptr_t)to + i * step + ahead), 1);
+  }
 }
 
 INLINE void write_mapped(char* to, const block_steps* steps, block b, lane_map map, slice_strip x,
                          int dtype) {
   const int64_t step = steps->vector_step;
   const int64_t ahead = steps->ahead;
-  EACH_VECTOR(k, b.vectors - 1) {
-    write_dense(to + k * step, LANES, mapped(map, x, k), dtype);
-    __builtin_prefetch(pointer((intptr_t)to + k * step + ahead), 1);
-  }
-  to += (b.vectors - 1) * step;
-  write_dense(to, b.last_lanes, mapped(map, x, b.vectors - 1), dtype);
-  __builtin_prefetch(pointer((intptr_t)to + ahead), 1);
+  const int whole = whole_vectors(b);
+  int k = 0;
+  for (; k + ABREAST <= whole; k += ABREAST)
+    write_few(to + k * step, step, ahead, map, from_vector(x, k), ABREAST, LANES, dtype);
+  for (; k < b.vectors; ++k)
+    write_few(to + k * step, step, ahead, map, from_vector(x, k), 1, lanes_in(b, k), dtype);
 }
 
 // In the usual case each result goes straight to memory.
@@ -88,7 +103,10 @@ INLINE void store_mapped(const slice_walk* w, const strip* s, lane_map map, slic
     WITH_DTYPE(steps->dtype, write_mapped, to, steps, s->block, map, x);
     return;
   }
-  EACH_VECTOR(k, s->block.vectors) x.values[k] = mapped(map, x, k);
+  int k = 0;
+  for (; k + ABREAST <= s->block.vectors; k += ABREAST)
+    map_values(map, from_vector(x, k), ABREAST, x.values + k);
+  for (; k < s->block.vectors; ++k) x.values[k] = mapped(map, x, k);
   store_slice_strip(w, s, x.values);
 }
 

@@ -5,7 +5,7 @@
 
 #include "cpu/skeletons/map_steps.h"
 
-enum { PAIR_LENGTH = 2 * LANES, STRIP_LENGTH = STRIP * LANES };
+enum { PAIR_LENGTH = 2 * LANES, ABREAST_LENGTH = ABREAST * LANES, STRIP_LENGTH = STRIP * LANES };
 
 INLINE bool has_native_rows(const slice_run* run) {
   const slice_walk* w = &run->slices;
@@ -75,41 +75,25 @@ INLINE void write_at(native_row row, int64_t at, int lanes, vec gradient, int dt
   prefetch_beyond(to);
 }
 
-#ifdef PREPARES_STRIPS
-INLINE void map_native_row(lane_map map, native_row row, int dtype) {
-  const int64_t step = (int64_t)LANES * fo_itemsize(dtype);
-  for (int64_t at = 0; at < row.length;) {
-    const int64_t offset = at * fo_itemsize(dtype);
-    const strip s = {.block = block_along(row.length - at)};
-    vec values[STRIP];
-    vec upstream[STRIP];
-    const slice_strip x = {values, upstream};
-    read_dense_block(row.result + offset, step, FO_PREFETCH_ALONG, s.block, values, dtype);
-    read_dense_block(row.upstream + offset, step, FO_PREFETCH_ALONG, s.block, upstream, dtype);
-    fill_strip(&s, values, ABSENT);
-    prepare_strip(map, x, s.block.vectors);
-    EACH_VECTOR(k, s.block.vectors - 1) {
-      write_at(row, at, LANES, mapped(map, x, k), dtype);
-      at += LANES;
-    }
-    write_at(row, at, s.block.last_lanes, mapped(map, x, s.block.vectors - 1), dtype);
-    at += LANES;
+INLINE void map_at(lane_map map, native_row row, int64_t at, int count, int lanes, int dtype) {
+  vec values[ABREAST];
+  vec pulls[ABREAST];
+  EACH_ABREAST {
+    const int64_t offset = (at + (int64_t)i * LANES) * fo_itemsize(dtype);
+    values[i] = read_dense(row.result + offset, lanes, dtype);
+    pulls[i] = read_dense(row.upstream + offset, lanes, dtype);
   }
-}
-#else
-INLINE void map_at(lane_map map, native_row row, int64_t at, int lanes, int dtype) {
-  const int64_t offset = at * fo_itemsize(dtype);
-  const vec value = read_dense(row.result + offset, lanes, dtype);
-  const vec pull = read_dense(row.upstream + offset, lanes, dtype);
-  write_at(row, at, lanes, map_value(map, value, pull), dtype);
+  map_values(map, (slice_strip){values, pulls}, count, values);
+  EACH_ABREAST write_at(row, at + (int64_t)i * LANES, lanes, values[i], dtype);
 }
 
 INLINE void map_native_row(lane_map map, native_row row, int dtype) {
   int64_t at = 0;
-  for (; at + LANES <= row.length; at += LANES) map_at(map, row, at, LANES, dtype);
-  if (at < row.length) map_at(map, row, at, (int)(row.length - at), dtype);
+  for (; at + ABREAST_LENGTH <= row.length; at += ABREAST_LENGTH)
+    map_at(map, row, at, ABREAST, LANES, dtype);
+  for (; at + LANES <= row.length; at += LANES) map_at(map, row, at, 1, LANES, dtype);
+  if (at < row.length) map_at(map, row, at, 1, (int)(row.length - at), dtype);
 }
-#endif
 
 INLINE native_row find_row(const slice_walk* w, const slice_item* item, int slice) {
   const fo_operands* operands = w->walk.operands;

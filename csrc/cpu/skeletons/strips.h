@@ -20,9 +20,7 @@ typedef JOIN(lane, SUMS) slice_sums;
 #define TRAITS JOIN(JOIN(fo, OPERATOR), op)
 
 // What stands for an element that is masked out, or past the end of its slice.
-#ifndef ABSENT
 #define ABSENT (FO_HAS_SECOND_INPUT(TRAITS) ? 0 : -INFINITY)
-#endif
 
 typedef struct {
   walk walk;
@@ -99,7 +97,7 @@ INLINE void store_slice_strip(const slice_walk* w, const strip* s, vec* values) 
   write_strip(&w->walk, s, values);
 }
 
-// The states, as in cuda/device/states.cuh. Each absorbs a strip, and unites a slice's lanes.
+// The states, as in cuda/device/states.cuh. Each absorbs a strip, and unites slices' lanes.
 
 INLINE void absorb_max_rest(slice_strip x, int vectors, bool is_first, lane_sums* state) {
   absorb_values(x.values, vectors, is_first, state);
@@ -114,8 +112,10 @@ INLINE void absorb_upstream_sum(slice_strip x, int vectors, bool is_first, lane_
   }
 }
 
-INLINE lane_sums unite_upstream_sum(lane_sums own) {
-  return (lane_sums){own.max, SPLAT(sum_of_lanes(own.sum + own.lost)), {0}};
+INLINE lane_sums unite_upstream_sum(const lane_sums* own, int count) {
+  vec sums[LANES];
+  EACH_VECTOR(k, count) sums[k] = own[k].sum + own[k].lost;
+  return (lane_sums){own->max, sum_of_each(sums, count), {0}};
 }
 
 INLINE void absorb_weighted_upstream_sum(slice_strip x, int vectors, bool is_first,
@@ -125,7 +125,9 @@ INLINE void absorb_weighted_upstream_sum(slice_strip x, int vectors, bool is_fir
   absorb_upstream_sum((slice_strip){.upstream = products}, vectors, is_first, state);
 }
 
-INLINE lane_sums unite_weighted_upstream_sum(lane_sums own) { return unite_upstream_sum(own); }
+INLINE lane_sums unite_weighted_upstream_sum(const lane_sums* own, int count) {
+  return unite_upstream_sum(own, count);
+}
 
 INLINE void absorb_lead_rest(slice_strip x, int vectors, bool is_first, lane_weighted_sums* state) {
   absorb_weighted_values(x.values, x.upstream, vectors, is_first, state);

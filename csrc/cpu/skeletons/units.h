@@ -90,13 +90,14 @@ static void sum_item(const slice_run* run, const slice_item* item, vec* held, sl
     }
     return;
   }
+  slice_sums own[LANES];
   for (int slice = 0; slice < item->slices; ++slice) {
-    slice_sums own = empty;
+    own[slice] = empty;
     for (int64_t index = item->first_strip; index < item->end_strip; ++index) {
-      absorb_strip(run, item, slice, index, held, &own);
+      absorb_strip(run, item, slice, index, held, &own[slice]);
     }
-    JOIN(put_in_lane, SUMS)(sums, slice, JOIN(unite, STATE)(own));
   }
+  *sums = JOIN(unite, STATE)(own, item->slices);
 }
 
 static slice_sums* partials_of(const slice_run* run, int64_t index) {
@@ -195,7 +196,7 @@ INLINE bool run_items(const fo_slice_job* job, int64_t most_held, fo_range_body*
                    .stats_gap = job->stats_gap,
                    .pieces = 1};
   walk* w = &run.slices.walk;
-  start_walk(w, &job->operands, 1 + FO_HAS_SECOND_INPUT(TRAITS));
+  start_walk(w, &job->operands);
   run.strips = w->strips * layout->segments;
   shape_units(&run, length, fo_reads_stats(job) ? 0 : most_held);
   const int64_t units = count_units(w, run.width);

@@ -29,6 +29,10 @@ INLINE vec choose(bits mask, vec yes, vec no) {
   return (vec)(((bits)yes & mask) | ((bits)no & ~mask));
 }
 
+#ifndef HAS_IF_LESS
+INLINE vec if_less(vec a, vec b, vec yes, vec no) { return CHOOSE(a < b, yes, no); }
+#endif
+
 INLINE vec magnitude(vec x) { return (vec)((bits)x << 1 >> 1); }
 
 INLINE vec clamped(vec top) { return smaller(top, SPLAT(HIGHEST)); }
@@ -88,7 +92,7 @@ INLINE vec split_exponential(vec x, vec* power) {
 // For x up to about 0, or +inf. A result below the normal numbers becomes 0.
 INLINE vec joined_exponential(vec x, vec power, vec excess) {
   const vec result = larger(fused(excess, power, power), x);  // +inf has given NaN
-  return CHOOSE(x < BY_WIDTH(-87.33F, -708.39), SPLAT(0), result);
+  return if_less(x, SPLAT(BY_WIDTH(-87.33F, -708.39)), SPLAT(0), result);
 }
 
 INLINE vec exponential(vec x) {

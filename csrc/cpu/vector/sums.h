@@ -2,6 +2,7 @@
 #ifndef FUSEDOPS_CPU_VECTOR_SUMS_H
 #define FUSEDOPS_CPU_VECTOR_SUMS_H
 
+#include "cpu/vector/folds.h"
 #include "cpu/vector/walk.h"
 
 // In each lane, the largest element and the sum of the others' terms, which beside its own term of
@@ -37,24 +38,28 @@ INLINE void merge_sums(lane_sums* state, lane_sums other) {
   raise_sums(state, top, fused(other.sum + other.lost, shrink, beaten));
 }
 
-// From sums that unite_* has spread over all lanes.
-INLINE void put_in_lane_sums(lane_sums* sums, int lane, lane_sums united) {
-  sums->max[lane] = united.max[0];
-  sums->sum[lane] = united.sum[0];
+// Of up to LANES slices that each lie along the lanes. The result has a lane for each: see folds.h.
+INLINE lane_sums unite_at_rate(const lane_sums* own, int count, real rate) {
+  vec maxima[LANES];
+  vec terms[LANES];
+  vec holders[LANES];
+  EACH_VECTOR(k, count) maxima[k] = own[k].max;
+  const vec top = largest_of_each(maxima, count);
+  const vec shift = finite_top(top);
+  EACH_VECTOR(k, count) terms[k] = (own[k].max - shift[k]) * rate;
+  exponentials(terms, count, SPLAT(0), terms);
+  EACH_VECTOR(k, count) {
+    const vec sum = own[k].sum + own[k].lost;
+    terms[k] = CHOOSE(own[k].max == shift[k], sum, (1 + sum) * terms[k]);
+    holders[k] = CHOOSE(own[k].max == shift[k], SPLAT(1), SPLAT(0));
+  }
+  const vec ties = larger(sum_of_each(holders, count) - 1, SPLAT(0));
+  return (lane_sums){top, sum_of_each(terms, count) + ties, {0}};
 }
 
-// Of one slice that lies along the lanes. Each lane gets the total.
-INLINE lane_sums unite_at_rate(lane_sums own, real rate) {
-  const vec top = SPLAT(largest_lane(own.max));
-  const vec distance = own.max - finite_top(top);
-  const vec sum = own.sum + own.lost;
-  const real others =
-      sum_of_lanes(CHOOSE(distance == 0, sum, (1 + sum) * exponential(distance * rate)));
-  const real holders = sum_of_lanes(CHOOSE(distance == 0, SPLAT(1), SPLAT(0)));
-  return (lane_sums){top, SPLAT(holders > 1 ? others + (holders - 1) : others), {0}};
+INLINE lane_sums unite_max_rest(const lane_sums* own, int count) {
+  return unite_at_rate(own, count, 1);
 }
-
-INLINE lane_sums unite_max_rest(lane_sums own) { return unite_at_rate(own, 1); }
 
 // Each element meets the largest so far, and the smaller of the two gives a term.
 INLINE void absorb_at_rate(const vec* values, int count, bool is_first, real rate,

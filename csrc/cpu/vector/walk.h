@@ -34,15 +34,29 @@ static bool lies_across(const fo_operands* operands) {
                                     layout->reduced[0].stride[FO_INPUT] > itemsize);
 }
 
-static void choose_direction(walk* w, int streams) {
+// Of the operands with a value for each element, which a walk across short rows would transpose.
+static int count_streams(const fo_operands* operands) {
+  const fo_layout* layout = &operands->layout;
+  int streams = 0;
+  for (int i = 0; i < OPERANDS; ++i) {
+    streams +=
+        fo_has(operands, i) && layout->reduced[0].stride[i] != 0 && layout->kept[0].stride[i] != 0;
+  }
+  return streams;
+}
+
+static void choose_direction(walk* w) {
   const fo_layout* layout = &w->operands->layout;
   const int64_t length = layout->reduced[0].size;
-  const bool is_short =
-      length * streams < fo_min(FO_SHORTEST_AXIS_ALONG, (int64_t)FO_FEWEST_AXIS_VECTORS * LANES);
+  const bool is_short = length * fo_max(count_streams(w->operands), 1) <
+                        fo_min(FO_SHORTEST_AXIS_ALONG, (int64_t)FO_FEWEST_AXIS_VECTORS * LANES);
   const int64_t fewest_lanes = LANES / 4 + 1;
   w->line = layout->kept;
-  const int64_t enough = lies_across(w->operands) ? fewest_lanes : LANES;
-  if (is_short && layout->kept_count > 1 && w->line->size < enough && layout->kept[1].size >= LANES)
+  // A few elements on part of a vector don't pay for a unit's own steps.
+  const bool wastes_lanes =
+      w->line->size < LANES && (!lies_across(w->operands) || w->line->size < fewest_lanes ||
+                                w->line->size * length < FO_FEWEST_UNIT_ELEMENTS);
+  if (is_short && wastes_lanes && layout->kept_count > 1 && layout->kept[1].size >= LANES)
     ++w->line;
   w->across = w->line->size >= fewest_lanes &&
               (lies_across(w->operands) || (is_short && w->line->size >= fo_min(length, LANES)));
@@ -52,19 +66,20 @@ static int64_t bytes_ahead(const walk* w, int operand) {
   if (!w->across) return FO_PREFETCH_ALONG;
   const block_steps* steps = &w->steps[operand];
   const fo_layout* layout = &w->operands->layout;
-  if (layout->reduced[0].size > FO_MOST_ROWS_AHEAD) return FO_PREFETCH_NEAR;
-  if (steps->lane_step != steps->itemsize) return steps->lane_step * 2 * LANES;
+  const bool is_dense = steps->lane_step == steps->itemsize;
+  if (layout->reduced[0].size > (is_dense ? FO_MOST_ROWS_AHEAD : FO_SHORTEST_AXIS_ALONG))
+    return FO_PREFETCH_NEAR;
+  if (!is_dense) return steps->lane_step * 2 * LANES;
   const bool has_next_line = w->line + 1 < layout->kept + layout->kept_count;
   if (has_next_line && w->line->size * steps->itemsize < FO_PREFETCH_ALONG / 2)
     return w->line[1].stride[operand];
   return FO_PREFETCH_ACROSS;
 }
 
-// `streams` counts the inputs that have a value for each element, and might each be transposed.
-static void start_walk(walk* w, const fo_operands* operands, int streams) {
+static void start_walk(walk* w, const fo_operands* operands) {
   const fo_dim* axis = &operands->layout.reduced[0];
   w->operands = operands;
-  choose_direction(w, streams);
+  choose_direction(w);
   w->strip_length = w->across ? STRIP : STRIP * LANES;
   w->strips =
       w->across ? fo_ceil_div(axis->size, STRIP) : fo_ceil_div(axis->size, (int64_t)STRIP * LANES);

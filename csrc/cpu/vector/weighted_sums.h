@@ -39,17 +39,19 @@ INLINE void merge_weighted_sums(lane_weighted_sums* state, lane_weighted_sums ot
   add_to_weighted_sums(state, other.lead, other.rest.sum + other.rest.lost);
 }
 
-INLINE void put_in_lane_weighted_sums(lane_weighted_sums* sums, int lane,
-                                      lane_weighted_sums united) {
-  put_in_lane_sums(&sums->rest, lane, united.rest);
-  sums->lead[lane] = united.lead[0];
-}
-
-// Of one slice that lies along the lanes. Each lane gets the total.
-INLINE lane_weighted_sums unite_lead_rest(lane_weighted_sums own) {
-  own = restated(own, SPLAT(largest_lane(own.rest.max)));
-  const vec rest = SPLAT(sum_of_lanes(own.rest.sum + own.rest.lost));
-  return (lane_weighted_sums){{own.rest.max, rest, {0}}, SPLAT(sum_of_lanes(own.lead))};
+// As unite_max_rest.
+INLINE lane_weighted_sums unite_lead_rest(const lane_weighted_sums* own, int count) {
+  vec maxima[LANES];
+  vec rests[LANES];
+  vec leads[LANES];
+  EACH_VECTOR(k, count) maxima[k] = own[k].rest.max;
+  const vec top = largest_of_each(maxima, count);
+  EACH_VECTOR(k, count) {
+    const lane_weighted_sums state = restated(own[k], SPLAT(top[k]));
+    rests[k] = state.rest.sum + state.rest.lost;
+    leads[k] = state.lead;
+  }
+  return (lane_weighted_sums){{top, sum_of_each(rests, count), {0}}, sum_of_each(leads, count)};
 }
 
 // Works in both arrays. A weight of 0 removes its element, even a NaN.

@@ -9,7 +9,6 @@ INLINE lane_map make_map(slice_lanes at, vec max, vec sum) {
   return (lane_map){max, CHOOSE(magnitude(max) == INFINITY, SPLAT(NAN), log_of_one_plus(sum))};
 }
 
-INLINE vec map_value(lane_map map, vec value, vec upstream) {
-  (void)upstream;
-  return (value - map.max) - map.norm;
+INLINE void map_values(lane_map map, slice_strip x, int count, vec* results) {
+  EACH_ABREAST results[i] = (x.values[i] - map.max) - map.norm;
 }

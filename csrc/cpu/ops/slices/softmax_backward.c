@@ -8,6 +8,6 @@ INLINE lane_map make_map(slice_lanes at, vec max, vec sum) {
   return (lane_map){.norm = sum};
 }
 
-INLINE vec map_value(lane_map map, vec value, vec upstream) {
-  return value * (upstream - map.norm);
+INLINE void map_values(lane_map map, slice_strip x, int count, vec* results) {
+  EACH_ABREAST results[i] = x.values[i] * (x.upstream[i] - map.norm);
 }

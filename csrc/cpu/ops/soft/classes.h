@@ -15,7 +15,7 @@ static void find_softmax(const soft_group* g, strip_reader* read, vec* max, vec*
     read(g, &s, scores);
     absorb_at_rate(scores, s.block.vectors, false, g->rules->rate, &state);
   }
-  if (!g->walk->across) state = unite_at_rate(state, g->rules->rate);
+  if (!g->walk->across) state = unite_at_rate(&state, 1, g->rules->rate);
   *max = state.max;
   *rest = fo_defined_rest(state.max, state.sum + state.lost);
 }

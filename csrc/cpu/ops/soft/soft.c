@@ -160,7 +160,7 @@ bool KERNEL(soft)(const fo_soft_job* job) {
   soft_run run;
   run.job = job;
   run.rules = fo_make_soft_rules(job);
-  start_walk(&run.walk, &job->operands, 1);
+  start_walk(&run.walk, &job->operands);
   run.width = run.walk.across ? LANES : 1;
   run.groups = count_units(&run.walk, run.width);
   run.groups_a_task = fo_max(fo_ceil_div(run.groups, MOST_TASKS), 1);

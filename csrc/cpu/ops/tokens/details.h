@@ -64,12 +64,12 @@ static described_state describe_strips(const token_column* c, int64_t first, int
 
 // Gives each token its details, but for its target's term. Returns what sum_group does.
 static lane_token_state describe_group(const token_group* g, fo_token_details* details) {
-  lane_token_state states = {.max = {0}};
+  lane_token_state states[LANES];
   for (int i = 0; i < g->count; ++i) details[i] = fo_no_details(g->rules);
   for (int i = 0; i < columns_of(g); ++i) {
     const token_column c = summed_column(g, i);
     const described_state all = describe_strips(&c, 0, strips_to_sum(g, i), details + i);
-    place_state(g, i, all.state, &states);
+    states[i] = all.state;
     if (g->walk->across) {
       const lane_token_sums s = all.sums;
       for (int k = 0; k < g->count; ++k) {
@@ -86,7 +86,7 @@ static lane_token_state describe_group(const token_group* g, fo_token_details* d
                                         sum_of_lanes(s.count)};
     }
   }
-  return states;
+  return unite_states(g, states);
 }
 
 #endif

@@ -119,9 +119,7 @@ static void differentiate_group(const token_group* g, lane_token_stats stats, la
     vec gradients = lane_named_gradient(&map, t.score, true, load_whole((const char*)repeated));
     if (r->smooths) gradients = lane_smoothed(&map, gradients, g->tokens.weight);
     gradients = CHOOSE(t.is_kept != 0, gradients * t.slope * g->tokens.scale, SPLAT(0));
-    WITH_DTYPE(r->dtype[FO_GRADIENT], write_places, token_address(g, FO_GRADIENT),
-               g->walk->line->stride[FO_GRADIENT], r->gradient_step, g->targets.places, g->count,
-               gradients);
+    WITH_DTYPE(r->dtype[FO_GRADIENT], write_at_targets, g, gradients);
   }
   if (!r->extras.scale_gradient) return;
   const vec added = lane_scale_term(map.first * t.slope, t.logit);

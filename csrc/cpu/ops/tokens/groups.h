@@ -76,10 +76,36 @@ static void open_tokens(token_group* g) {
   g->tokens.weight = load_whole((const char*)weights);
 }
 
+// With a vector for each of a few classes, the targets are chosen from those, not moved one by one.
+INLINE bool chooses_targets(const token_group* g, int operand, int dtype) {
+  return g->rules->width <= LANES / 2 && g->walk->line->stride[operand] == fo_itemsize(dtype);
+}
+
 INLINE vec read_at_targets_of(const token_group* g, int operand, int dtype) {
-  return read_places(token_address(g, operand), g->walk->line->stride[operand],
-                     g->walk->operands->layout.reduced[0].stride[operand], g->targets.places,
-                     g->count, dtype);
+  const char* from = token_address(g, operand);
+  const int64_t step = g->walk->operands->layout.reduced[0].stride[operand];
+  if (!chooses_targets(g, operand, dtype))
+    return read_places(from, g->walk->line->stride[operand], step, g->targets.places, g->count,
+                       dtype);
+  vec x = SPLAT(0);
+  for (int k = 0; k < g->rules->width; ++k, from += step)
+    x = CHOOSE(g->targets.low_places == (real_bits)k, read_dense(from, g->count, dtype), x);
+  return x;
+}
+
+// Over a gradient that is otherwise whole.
+INLINE void write_at_targets(const token_group* g, vec x, int dtype) {
+  char* to = token_address(g, FO_GRADIENT);
+  const int64_t step = g->rules->gradient_step;
+  if (!chooses_targets(g, FO_GRADIENT, dtype)) {
+    write_places(to, g->walk->line->stride[FO_GRADIENT], step, g->targets.places, g->count, x,
+                 dtype);
+    return;
+  }
+  for (int k = 0; k < g->rules->width; ++k, to += step) {
+    const vec others = read_dense(to, g->count, dtype);
+    write_dense(to, g->count, CHOOSE(g->targets.low_places == (real_bits)k, x, others), dtype);
+  }
 }
 
 typedef struct {
@@ -137,28 +163,37 @@ INLINE int64_t strips_to_sum(const token_group* g, int i) {
   return g->walk->across || g->tokens.counted[i] ? g->walk->strips : 0;
 }
 
-// Puts column i's state among those of the group's tokens.
-INLINE void place_state(const token_group* g, int i, lane_token_state own, lane_token_state* all) {
-  if (g->walk->across) {
-    *all = own;
-    return;
+// From a state for each column to one with a lane for each token.
+static lane_token_state unite_states(const token_group* g, const lane_token_state* own) {
+  if (g->walk->across) return *own;
+  const int count = g->count;
+  vec maxima[LANES];
+  vec sums[LANES];
+  vec moments[LANES];
+  vec masses[LANES];
+  EACH_VECTOR(k, count) maxima[k] = own[k].max;
+  lane_token_state all = {.max = largest_of_each(maxima, count)};
+  EACH_VECTOR(k, count) {
+    const lane_token_state state = lane_restate(own[k], SPLAT(all.max[k]), g->rules->entropy);
+    sums[k] = state.sum;
+    moments[k] = state.moment;
+    masses[k] = state.mass;
   }
-  own = lane_restate(own, SPLAT(largest_lane(own.max)), g->rules->entropy);
-  all->max[i] = own.max[0];
-  all->sum[i] = sum_of_lanes(own.sum);
-  if (!g->rules->entropy && !g->rules->smooths) return;
-  all->moment[i] = sum_of_lanes(own.moment);
-  all->mass[i] = sum_of_lanes(own.mass);
+  all.sum = sum_of_each(sums, count);
+  if (!g->rules->entropy && !g->rules->smooths) return all;
+  all.moment = sum_of_each(moments, count);
+  all.mass = sum_of_each(masses, count);
+  return all;
 }
 
 // Over all classes but the targets.
 static lane_token_state sum_group(const token_group* g) {
-  lane_token_state all = {.max = {0}};
+  lane_token_state own[LANES];
   for (int i = 0; i < columns_of(g); ++i) {
     const token_column c = summed_column(g, i);
-    place_state(g, i, states_of(&c, 0, strips_to_sum(g, i)), &all);
+    own[i] = states_of(&c, 0, strips_to_sum(g, i));
   }
-  return all;
+  return unite_states(g, own);
 }
 
 #endif

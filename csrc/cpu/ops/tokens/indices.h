@@ -9,6 +9,7 @@ typedef struct {
   int64_t classes[LANES];
   int64_t places[LANES];  // among these logits, or -1 for padding and for a class that is not here
   vec is_padding, is_here;  // 1 or 0
+  bits low_places;          // the places' low bits, which are all of them among few classes
 } lane_indices;
 
 // The lanes from `count` on name no class, and are not padding.
@@ -29,6 +30,7 @@ static void read_indices(const fo_rules* r, const char* from, int64_t step, int 
   const uint64_t width = r->width;
   real_bits is_padding[LANES];
   real_bits is_here[LANES];
+  real_bits low_places[LANES];
 #pragma GCC unroll 1
   for (int i = 0; i < LANES; ++i) {
     const int64_t padding = ignores & (classes[i] == ignored);
@@ -37,7 +39,9 @@ static void read_indices(const fo_rules* r, const char* from, int64_t step, int 
     found->places[i] = (int64_t)place | (here - 1);
     is_padding[i] = (real_bits)padding;
     is_here[i] = (real_bits)here;
+    low_places[i] = (real_bits)found->places[i];
   }
+  found->low_places = (bits)load_whole((const char*)low_places);
   found->is_padding =
       filled(CHOOSE((bits)load_whole((const char*)is_padding) == 0, SPLAT(0), SPLAT(1)), count, 0);
   found->is_here = CHOOSE((bits)load_whole((const char*)is_here) == 0, SPLAT(0), SPLAT(1));

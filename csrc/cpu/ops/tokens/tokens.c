@@ -124,7 +124,7 @@ static void run_token_tasks(int64_t begin, int64_t end, void* context) {
 
 bool KERNEL(tokens)(const fo_token_job* job) {
   token_run run;
-  start_walk(&run.walk, &job->operands, 1);
+  start_walk(&run.walk, &job->operands);
   run.rules = fo_make_rules(job);
   run.pass = job->pass;
   atomic_init(&run.has_failed, false);
