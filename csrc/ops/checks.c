@@ -131,12 +131,15 @@ bool fo_check_indices(const fo_tensor* indices, int64_t classes, const int64_t* 
   if (fo_is_empty(indices)) return true;
   int64_t position[FO_MAX_DIMS] = {0};
   const char* at = indices->data;
+  const int64_t padding = ignored ? *ignored : 0;
   for (const int last = indices->ndim - 1;;) {
     // Past the good ones of the innermost dim, in a loop that keeps its count in a register.
     if (last >= 0) {
       int64_t i = position[last];
       for (; i + 1 < indices->shape[last]; ++i, at += indices->strides[last]) {
-        if ((uint64_t)fo_load_index(at, indices->dtype) >= (uint64_t)classes) break;
+        const int64_t index = fo_load_index(at, indices->dtype);
+        // Padding counts as class 0, without a branch: it may be scattered.
+        if ((uint64_t)(index & -(int64_t)(index != padding)) >= (uint64_t)classes) break;
       }
       position[last] = i;
     }

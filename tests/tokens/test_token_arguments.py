@@ -56,6 +56,15 @@ def test_errors_have_pytorchs_type(arguments, message):
     }
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("ignored", [-100, 0, 9])
+@pytest.mark.parametrize("stray", [-1, 4])
+def test_a_stray_target_is_found_among_ignored_ones(dtype, ignored, stray):
+    target = torch.tensor([ignored, 1, ignored, stray, ignored, 2], dtype=dtype)
+    with pytest.raises(IndexError, match=rf"target\[3\] is {stray},"):
+        fusedops.cross_entropy(X.repeat(2, 1), target, ignore_index=ignored)
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "options", "error", "message"),
     [
