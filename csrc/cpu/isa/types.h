@@ -11,6 +11,7 @@
 //   load_bytes                  the same for a byte a lane, and for up to all lanes
 //   exchange(a, b, lanes)       swaps a's odd groups of that many lanes with b's even ones
 //   leave_vectors               what a thread must do before it returns to other code
+//   if_less(a, b, yes, no)      only if it also defines HAS_IF_LESS
 // And in fp32, for 16 bits a lane:
 //   load_some_halves, store_some_halves
 //   widen_halves, narrow_halves  fp16's values

@@ -34,8 +34,11 @@ static void hold_terms(const slice_run* run, const slice_item* item, vec* held, 
     const strip s = strip_in(w, item, column, index);
     load_slice_strip(&run->slices, &s, held_strip(run, held, column, index));
   }
-  if (!w->across) *sums = take_terms_along(run, held, item->slices);
-  for (int v = 0; w->across && v < item->vectors; ++v)
+  if (!w->across) {
+    *sums = take_terms_along(run, held, item->slices);
+    return;
+  }
+  for (int v = 0; v < item->vectors; ++v)
     sums[v] = take_terms_across(held_strip(run, held, v, 0).values, run->held);
 }
 

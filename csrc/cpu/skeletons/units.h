@@ -55,10 +55,6 @@ INLINE strip strip_of(const walk* w, const slice_item* item, int slice, int64_t 
 }
 
 // A column is what one run of strips covers: a slice, or across a vector of them.
-INLINE int columns_of(const walk* w, const slice_item* item) {
-  return w->across ? item->vectors : item->slices;
-}
-
 INLINE strip strip_in(const walk* w, const slice_item* item, int column, int64_t index) {
   return strip_of(w, item, w->across ? column * LANES : column, index);
 }

@@ -141,13 +141,10 @@ INLINE token_column summed_column(const token_group* g, int i) {
   c.target_vector += STRIP;
   if (g->walk->across) {
     real_bits strips[LANES];
-    real_bits vectors[LANES];
     for (int lane = 0; lane < LANES; ++lane)
       strips[lane] = (real_bits)((uint64_t)g->targets.places[lane] / STRIP);
-    for (int lane = 0; lane < LANES; ++lane)
-      vectors[lane] = (real_bits)g->targets.places[lane] % STRIP;
     c.target_strip = (bits)load_whole((const char*)strips);
-    c.target_vector = (bits)CHOOSE(g->targets.is_here != 0, load_whole((const char*)vectors),
+    c.target_vector = (bits)CHOOSE(g->targets.is_here != 0, (vec)(g->targets.low_places % STRIP),
                                    (vec)c.target_vector);
   } else if (g->targets.places[i] >= 0) {
     const uint64_t vector = (uint64_t)g->targets.places[i] / LANES;
