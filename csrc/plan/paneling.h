@@ -4,6 +4,8 @@
 #ifndef FUSEDOPS_PLAN_PANELING_H
 #define FUSEDOPS_PLAN_PANELING_H
 
+#include <stddef.h>
+
 #include "plan/runs.h"
 
 // The rows that a thread has in flight while it streams them.
@@ -20,6 +22,11 @@ typedef struct {
   // A panel writes the vectors that start in it, so it also needs maps for this many next slices.
   int halo;
   int64_t rows;  // of a block: a multiple of the lanes, and few enough for `by_lanes`
+  // So many neighbouring panels start each of their splits together, and so meet in L2.
+  int abreast;
+  // If not 0, a grid's second launch only merges, and a third maps this many rows a block.
+  int mapped_rows;
+  size_t merged_offset;  // in the workspace
   // A thread holds all its rows in shared memory, or else streams them through `slots`.
   bool holds;
   bool holds_shifts;  // of all its rows, in a table: see tiles/shifts.cuh

@@ -71,6 +71,7 @@ static void set_splits(const sizing* s, int64_t splits, fo_join join) {
   plan->splits = (int)fo_ceil_div(s->length, plan->paneling.rows);
   plan->join = plan->splits > 1 && s->planner->sums ? join : FO_UNJOINED;
   plan->blocks = plan->units * plan->splits;
+  plan->paneling.abreast = plan->join == FO_CLUSTER ? 1 : (int)plan->units_per_line;
 }
 
 static int64_t slots_in(const sizing* s, int64_t bytes) {
@@ -116,6 +117,8 @@ static void size_memory(const sizing* s) {
   const int maps = planner->maps ? (paneling->packs.count + 2) * (s->width + 1) : 0;
   plan->shared_bytes = paneling->maps_offset + maps * planner->map_bytes;
   plan->workspace_bytes = plan->join == FO_GRID ? (size_t)plan->blocks * (size_t)offer_bytes : 0;
+  paneling->merged_offset = plan->workspace_bytes;
+  if (paneling->mapped_rows > 0) plan->workspace_bytes += (size_t)plan->units * (size_t)offer_bytes;
   paneling->merger_bits =
       fo_floor_log2(fo_min(fo_min(plan->threads / offered, plan->lanes), FO_WARP));
   paneling->writer_bits =
@@ -180,10 +183,15 @@ static bool hold(const sizing* s) {
   return best_lanes > 0 && hold_with(s, best_threads, best_lanes);
 }
 
+static int64_t slots_to_map(const sizing* s) {
+  return slots_in(s,
+                  s->plan->paneling.transposes ? FO_TRANSPOSED_PANEL_BYTES : FO_MAPPED_PANEL_BYTES);
+}
+
 static int64_t splits_to_stream(const sizing* s, int64_t rows) {
   const fo_limits* limits = s->planner->limits;
   const fo_plan* plan = s->plan;
-  if (!s->planner->sums) return fo_ceil_div(rows, slots_in(s, FO_MAPPED_PANEL_BYTES));
+  if (!s->planner->sums) return fo_ceil_div(rows, slots_to_map(s));
   const int64_t slots_bytes = (int64_t)plan->threads * FO_PANEL_DEPTH(1) * FO_VECTOR_BYTES;
   const int64_t resident = fo_resident_blocks(limits, plan->threads, slots_bytes, FO_PANEL_BLOCKS);
   const int64_t most = fo_max(rows / FO_FEWEST_SPLIT_PANEL_ROWS, 1);
@@ -223,6 +231,11 @@ static void stream(const sizing* s) {
   set_splits(s, splits, clustered ? FO_CLUSTER : FO_GRID);
   plan->paneling.holds = !(planner->sums && planner->maps) &&
                          plan->paneling.rows <= slots_in(s, FO_WHOLE_PANEL_BYTES) * plan->lanes;
+  if (planner->maps && plan->join == FO_GRID) {
+    const int64_t mapped = slots_to_map(s) * plan->lanes;
+    if (mapped * FO_MAPPERS_WORTH_A_LAUNCH <= plan->paneling.rows)
+      plan->paneling.mapped_rows = (int)mapped;
+  }
 }
 
 bool fo_plan_panels(const fo_planner* planner, fo_plan* plan) {

@@ -130,11 +130,13 @@ enum {
   // If it transposes, the runs that it writes must be long too.
   FO_TRANSPOSING_PANEL_LANES = 16,
   FO_TRANSPOSED_PANEL_BYTES = 320,
-  // A panel that is read twice is cut into this many waves, since writes take uneven times.
-  FO_WAVES_OF_TWO_PASSES = 3,
+  // A panel that is read twice is cut into this many waves, so that neighbours stay in step.
+  FO_WAVES_OF_TWO_PASSES = 6,
+  // Its second pass gets short blocks of its own, if that makes this many of each.
+  FO_MAPPERS_WORTH_A_LAUNCH = 2,
   // The most rows whose shifts are worth a table in shared memory.
   FO_MOST_HELD_SHIFTS = 2048,
-  // Up to this much is fetched at once. From stats, a block streams up to the second.
+  // Up to this much is fetched at once. A block that only maps streams up to the second.
   FO_WHOLE_PANEL_BYTES = 128,
   FO_MAPPED_PANEL_BYTES = 384,
   // Between two passes.

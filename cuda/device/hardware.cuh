@@ -254,11 +254,22 @@ FO_DEVICE void set_bits(uint64_t* global, uint64_t bits) {
 FO_DEVICE void sync_block() { __syncthreads(); }
 
 #if __CUDA_ARCH__ >= 900
-FO_DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-
-// For a thread that has written nothing that its peers need: it spares a memory fence.
+// For a thread that has written nothing that its peers need.
 FO_DEVICE void arrive_at_cluster_unordered() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Orders all earlier accesses before the next arrival. It takes a trip to L2 and back.
+FO_DEVICE void release_to_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
+
+// Orders only those to the block's own shared memory.
+FO_DEVICE void arrive_at_cluster() {
+#if CUDART_VERSION >= 12080
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  release_to_cluster();
+#endif
+  arrive_at_cluster_unordered();
 }
 
 FO_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -276,6 +287,7 @@ FO_DEVICE void wait_for_earlier_kernels() {
 // Code built for an older card reports no clusters and no early launch, so no plan gets here.
 FO_DEVICE void arrive_at_cluster() { __trap(); }
 FO_DEVICE void arrive_at_cluster_unordered() { __trap(); }
+FO_DEVICE void release_to_cluster() { __trap(); }
 FO_DEVICE void wait_for_cluster() { __trap(); }
 FO_DEVICE const char* shared_memory_of(int) { return shared_memory(); }
 FO_DEVICE void wait_for_earlier_kernels() {}

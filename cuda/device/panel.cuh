@@ -9,15 +9,30 @@ namespace fo {
 template <class Base>
 struct Paneled : Base {
   fo_paneling paneling;
+  char* merged = nullptr;  // where a launch that only merges leaves its totals
+};
+
+// A block's panel, and which of that panel's blocks it is.
+struct PanelPlace {
+  unsigned index = blockIdx.x, split = 0;
+
+  template <class P>
+  FO_DEVICE explicit PanelPlace(const P& p) {
+    if (p.splits == 1) return;
+    const unsigned abreast = p.paneling.abreast;
+    const unsigned turn = abreast > 1 ? blockIdx.x / abreast : blockIdx.x;
+    const unsigned group = turn / p.splits;
+    split = turn - group * p.splits;
+    index -= (turn - group) * abreast;
+  }
 };
 
 template <class T, int kInputs>
-struct Panel {
+struct Panel : PanelPlace {
   static constexpr int kWidth = FO_VECTOR_BYTES / sizeof(T);
   static constexpr int kDepth = FO_PANEL_DEPTH(kInputs);
   using Packed = Pack<T, kWidth>;
 
-  unsigned index, split;
   int64_t first_row;
   int rows;     // of the block
   int columns;  // that the panel owns
@@ -28,10 +43,8 @@ struct Panel {
   int slot;          // where the first is in shared memory
 
   template <class P>
-  FO_DEVICE explicit Panel(const P& p) {
+  FO_DEVICE explicit Panel(const P& p) : PanelPlace(p) {
     const fo_paneling& plan = p.paneling;
-    index = p.splits > 1 ? blockIdx.x / p.splits : blockIdx.x;
-    split = blockIdx.x - index * p.splits;
     line_ = p.kept_end > kLine + 1 ? index / unsigned(p.units_per_line) : 0;
     first_column_ = int64_t(index - line_ * unsigned(p.units_per_line)) * plan.columns;
     starts_line = first_column_ == 0;

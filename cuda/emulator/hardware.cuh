@@ -44,6 +44,7 @@ void wait_for_cluster();
 bool run_grid(const std::function<void()>& kernel, const LaunchShape& shape, fo_error* error);
 
 inline void wait_for_earlier_kernels() {}
+inline void release_to_cluster() {}
 inline void arrive_at_cluster_unordered() { arrive_at_cluster(); }
 inline uint32_t copy_target(int shared_offset) { return shared_offset; }
 inline void start_copy_to(uint32_t target, const char* global) {

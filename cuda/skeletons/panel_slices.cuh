@@ -23,10 +23,30 @@ struct PanelSlices {
 
   static FO_DEVICE bool sums(const P& p) { return !Op::kReadsStats || !p.operand[FO_STATS].data; }
 
-  // While the rows are on their way. From global memory, each tile would wait for its shifts.
-  static FO_DEVICE void prepare(const P& p, const Own& panel) {
+  // From global memory, each tile would wait for its shifts. The first are asked for before the
+  // rows, or they would come only after them all.
+  template <class Fetch>
+  static FO_DEVICE void start(const P& p, const Own& panel, Fetch fetch) {
+    constexpr int kEarly = 4;
+    Shift::Raw early[kEarly];
+    const auto for_each_early = [&](auto visit) {
+      FO_UNROLL for (int k = 0; k < kEarly; ++k) {
+        const int row = threadIdx.x + k * blockDim.x;
+        if (row >= panel.rows) break;
+        visit(early[k], row);
+      }
+    };
+    if (p.paneling.holds_shifts) {
+      const Cursor slice = panel.slice(p, 0);
+      for_each_early(
+          [&](Shift::Raw& raw, int row) { raw = Shift::fetch(p, slice, panel.first_row + row); });
+    }
+    fetch();
     if (!p.paneling.holds_shifts) return;
-    stage_shifts(p, panel, 0, panel.rows);
+    for_each_early(
+        [&](const Shift::Raw& raw, int row) { store(shift_address(p, row), Shift::of(p, raw)); });
+    const int staged = kEarly * blockDim.x;
+    if (panel.rows > staged) stage_shifts(p, panel, 0, panel.rows, staged);
     sync_block();  // or a thread reads a shift before it is written
   }
 
@@ -87,9 +107,10 @@ struct PanelSlices {
     return shared_memory() + p.paneling.shifts_offset + (row + row / kWidth) * sizeof(Shift);
   }
 
-  static FO_DEVICE void stage_shifts(const P& p, const Own& panel, int first, int rows) {
+  static FO_DEVICE void stage_shifts(const P& p, const Own& panel, int first, int rows,
+                                     int skipped = 0) {
     const Cursor slice = panel.slice(p, 0);
-    FO_NO_UNROLL for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+    FO_NO_UNROLL for (int row = skipped + threadIdx.x; row < rows; row += blockDim.x) {
       store(shift_address(p, row), Shift::read(p, slice, panel.first_row + first + row));
     }
   }

@@ -3,7 +3,8 @@
 // Its Work has:
 //   P, Element, kInputs, kMaps, State, Map, Carried
 //   sums(p)                                    false if it maps from saved stats
-//   prepare(p, panel), sum(p, panel, states)   a thread's rows
+//   start(p, panel, fetch)                     calls fetch() amid its own set-up
+//   sum(p, panel, states)                      a thread's rows
 //   finish(p, slice, column, state, carried)   if it reduces. `carried` lasts up to close().
 //   make_map(p, slice, state), map(p, panel)
 #pragma once
@@ -23,25 +24,29 @@ FO_DEVICE char* map_address(const P& p, int column) {
 
 // Merges `count` states of each needed column, found by state_of(column, i), and calls
 // deliver(column, total) in one thread. The whole block must call it.
-template <class State, class P, class StateOf, class Deliver>
+template <class State, int kInFlight, class P, class StateOf, class Deliver>
 FO_DEVICE void merge_columns(const P& p, int columns, int count, StateOf state_of,
                              Deliver deliver) {
-  constexpr int kInFlight = 4;
   const int bits = p.paneling.merger_bits;
   const int merger = threadIdx.x & ((1 << bits) - 1);
   // Every thread goes round equally often, because the shuffles need whole warps.
   FO_NO_UNROLL for (int done = 0; done < columns; done += blockDim.x >> bits) {
     const int column = done + (threadIdx.x >> bits);
     State total[] = {State::empty()};
-    int next = column < columns ? merger : count;
-    if (next < count) total[0] = state_of(column, next), next += 1 << bits;
-    FO_NO_UNROLL for (; next + ((kInFlight - 1) << bits) < count; next += kInFlight << bits) {
+    FO_NO_UNROLL for (int next = column < columns ? merger : count; next < count;
+                      next += kInFlight << bits) {
       State others[kInFlight];
-      FO_UNROLL for (int k = 0; k < kInFlight; ++k) others[k] =
-          state_of(column, next + (k << bits));
-      FO_UNROLL for (const State& other : others) total[0].merge(other);
+      FO_UNROLL for (int k = 0; k < kInFlight; ++k) {
+        if (next + (k << bits) >= count) break;
+        others[k] = state_of(column, next + (k << bits));
+      }
+      if (next > merger) others[0].merge(total[0]);
+      total[0] = others[0];
+      FO_UNROLL for (int k = 1; k < kInFlight; ++k) {
+        if (next + (k << bits) >= count) break;
+        total[0].merge(others[k]);
+      }
     }
-    FO_NO_UNROLL for (; next < count; next += 1 << bits) total[0].merge(state_of(column, next));
     if (bits > 0) State::unite(total, WarpTeam{1, 1 << bits});
     if (column < columns && merger == 0) deliver(column, total[0]);
   }
@@ -71,7 +76,7 @@ FO_DEVICE void sum_panel(const P& p, const Panel& panel, Deliver deliver) {
     return load<State>(all + (lane * p.paneling.packs.count + place / kWidth) * kThreadBytes +
                        place % kWidth * sizeof(State));
   };
-  merge_columns<State>(p, panel.needed(p), p.paneling.lanes, state_of, deliver);
+  merge_columns<State, 4>(p, panel.needed(p), p.paneling.lanes, state_of, deliver);
 }
 
 template <class Work>
@@ -83,8 +88,11 @@ void panels_kernel(FO_PARAMS(typename Work::P) p) {
   const int offered = p.paneling.columns + p.paneling.halo;
   char* const offers = p.workspace + int64_t(panel.index) * p.partials * offered * sizeof(State);
   typename Work::Carried carried = {};
+  const bool only_merges = Work::kMaps ? p.merged != nullptr : p.resumes;
   const auto conclude = [&](int column, const State& total) {
     if constexpr (Work::kMaps) {
+      if (only_merges)
+        return store(p.merged + (int64_t(panel.index) * offered + column) * sizeof(State), total);
       store(map_address<typename Work::Map, Own>(p, column),
             Work::make_map(p, panel.slice(p, column), total));
     } else {
@@ -93,8 +101,8 @@ void panels_kernel(FO_PARAMS(typename Work::P) p) {
   };
   wait_for_earlier_kernels();
   const bool streams_first = Work::sums(p) && !p.resumes && !p.paneling.holds;
-  if (Work::kMaps || !p.resumes) panel.fetch(p, 0, streams_first ? Own::kDepth : p.paneling.slots);
-  Work::prepare(p, panel);
+  const int fetched = streams_first ? Own::kDepth : p.paneling.slots;
+  if (!only_merges) Work::start(p, panel, [&] { panel.fetch(p, 0, fetched); });
 
   if (!Work::sums(p)) {
     FO_NO_UNROLL for (int column = threadIdx.x; column < panel.needed(p); column += blockDim.x) {
@@ -122,10 +130,11 @@ void panels_kernel(FO_PARAMS(typename Work::P) p) {
       return load<State>(offer + column * sizeof(State));
     };
     if (Work::kMaps || panel.split == 0)
-      merge_columns<State>(p, panel.needed(p), p.partials, offer_of, conclude);
+      merge_columns<State, 8>(p, panel.needed(p), p.partials, offer_of, conclude);
     if (clustered) arrive_at_cluster_unordered();
   }
   if constexpr (Work::kMaps) {
+    if (only_merges) return;
     sync_block();  // or a thread reads a map before it is written
     Work::map(p, panel);
   } else {
@@ -134,11 +143,30 @@ void panels_kernel(FO_PARAMS(typename Work::P) p) {
   leave_team(p);
 }
 
+// Short blocks map fastest, and each would have too many sums to merge.
+template <class Work>
+bool launch_in_three(typename Work::P p, const fo_plan& plan, const fo_launch& where,
+                     fo_error* error) {
+  LaunchShape shape = shape_of(plan);
+  const auto start = [&](int64_t splits) {
+    p.splits = int(splits), shape.blocks = plan.units * splits;
+    return launch<panels_kernel<Work>>(p, shape, where, error);
+  };
+  if (!start(plan.splits)) return false;
+  p.resumes = true;
+  p.merged = p.workspace + plan.paneling.merged_offset;
+  if (!start(1)) return false;
+  p.workspace = p.merged, p.merged = nullptr, p.partials = 1;
+  p.paneling.rows = plan.paneling.mapped_rows;
+  return start(fo_ceil_div(p.dims[kAxis].size, p.paneling.rows));
+}
+
 template <class Work, class Base>
 bool launch_panels(const Base& base, const fo_plan& plan, const fo_launch& where, fo_error* error) {
+  const typename Work::P p = {base, plan.paneling};
+  if (plan.paneling.mapped_rows > 0) return launch_in_three<Work>(p, plan, where, error);
   return launch_teams<panels_kernel<Work>>(
-      typename Work::P{base, plan.paneling},
-      Work::kMaps ? Finishers::kAllBlocks : Finishers::kFirstBlock, plan, where, error);
+      p, Work::kMaps ? Finishers::kAllBlocks : Finishers::kFirstBlock, plan, where, error);
 }
 
 }  // namespace fo

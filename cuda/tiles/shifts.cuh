@@ -13,17 +13,34 @@ struct alignas(8) Shift {
   float bias;
   uint32_t kept;  // all bits or none
 
-  static FO_DEVICE Shift read(const SliceParams<float>& p, const Cursor& slice, int64_t place) {
+  // As it lies in memory. Nothing waits for the loads until `of` takes it.
+  struct Raw {
+    uint32_t bias = 0, flag = 1;
+  };
+
+  static FO_DEVICE Raw fetch(const SliceParams<float>& p, const Cursor& slice, int64_t place) {
     const auto at = [&](int operand) {
       return slice.at[operand] + place * p.dims[kAxis].stride[operand];
     };
-    Shift shift = {kNoBias, ~0U};
-    if (p.operand[FO_MASK].data && load<Bool>(at(FO_MASK)) == Bool(0)) shift.kept = 0;
+    Raw raw;
+    if (p.operand[FO_MASK].data) raw.flag = load<uint8_t>(at(FO_MASK));
     if (p.operand[FO_BIAS].data) {
-      with_dtype<float>(p.operand[FO_BIAS].dtype,
-                        [&](auto type) { shift.bias = widen(load<decltype(type)>(at(FO_BIAS))); });
+      raw.bias = p.operand[FO_BIAS].dtype == FO_F32 ? load<uint32_t>(at(FO_BIAS))
+                                                    : load<uint16_t>(at(FO_BIAS));
     }
-    return shift;
+    return raw;
+  }
+
+  static FO_DEVICE Shift of(const SliceParams<float>& p, const Raw& raw) {
+    const int dtype = p.operand[FO_BIAS].dtype;
+    const float bias = dtype == FO_F32   ? same_bits<float>(raw.bias)
+                       : dtype == FO_F16 ? widen(Half(raw.bias))
+                                         : widen(BFloat(raw.bias));
+    return {p.operand[FO_BIAS].data ? bias : kNoBias, raw.flag ? ~0U : 0};
+  }
+
+  static FO_DEVICE Shift read(const SliceParams<float>& p, const Cursor& slice, int64_t place) {
+    return of(p, fetch(p, slice, place));
   }
 
   FO_DEVICE float or_else(float value, float otherwise) const {

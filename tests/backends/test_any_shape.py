@@ -240,3 +240,26 @@ def test_in_place(kernel_device, strategy, shape, dim):
         expected = check("softmax", input, dim, scale=0.7)
         fusedops.softmax(input, dim, scale=0.7, out=input)
     torch.testing.assert_close(input, expected, rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("layout", ["across", "transposed"])
+@pytest.mark.parametrize("has_options", [False, True])
+def test_tall_panels_merge_their_sums_once(kernel_device, name, dtype, layout, has_options):
+    """With options, a block has more rows than its threads fetch shifts for at once."""
+    input, options = random((2, 531, 61), dtype, kernel_device), {}
+    if layout == "transposed":
+        input = input.detach()[1].T.requires_grad_()
+    if has_options:
+        along = (531, *[1] * (input.ndim - 2))
+        bias = random(along, dtype, kernel_device, grad=False)
+        options = {"scale": 0.7, "bias": bias, "mask": bias > -1}
+    workspaces = []
+    for thread_bytes in (64, 1024):
+        plan = {"threads": 32, "splits": 2, "join": "grid", "thread_bytes": thread_bytes}
+        with _plans.forced(strategy="panels", **plan):
+            check(name, input, 1, **options)
+            getattr(fusedops, name)(input, 1, **options)
+            workspaces.append(_plans.last()["workspace_bytes"])
+    assert 2 * workspaces[0] == 3 * workspaces[1] > 0  # two partial sums a slice, and their total

@@ -28,6 +28,7 @@ void tokens_fused_kernel(FO_PARAMS(typename Portion::P) p) {
   row = find_token(p, seat.unit);
   // Before the join, after which another lane may write over the target's logit.
   const auto score = S::fo_target_score(&p.rules, token, widen(logit), &others);
+  if (p.join == FO_CLUSTER) release_to_cluster();
   join_token_team(p, seat, others);
 
   const auto map = S::fo_make_map_of_one(&p.rules, row.at, token,

@@ -20,7 +20,10 @@ struct PanelTokens {
   static constexpr int kInputs = 1;
   static constexpr int kWidth = Own::kWidth;
 
-  static FO_DEVICE void prepare(const P&, const Own&) {}
+  template <class Fetch>
+  static FO_DEVICE void start(const P&, const Own&, Fetch fetch) {
+    fetch();
+  }
 
   // Which of a thread's rows holds a token's target, or -1.
   static FO_DEVICE int turn_of(const P& p, const Own& panel, int64_t target) {
@@ -174,7 +177,7 @@ struct PanelBackward : PanelTokens<T> {
     const R::fo_token_map map = through_scale(r, R::fo_make_map_of_one(&r, at.at, token, stats));
     Map made = {map.max, map.flat, kEntropy ? map.slope : map.share,
                 int(R::fo_place_of(&r, token.target)), 0};
-    const int64_t first_row = int64_t(blockIdx.x % p.splits) * p.paneling.rows;
+    const int64_t first_row = PanelPlace(p).split * p.paneling.rows;
     if (uint64_t(made.place - first_row) >= uint64_t(p.paneling.rows)) return made;
     const float logit = widen(load<T>(at.at[FO_LOGITS] + made.place * r.class_step));
     made.target = R::fo_named_gradient(&map, rounded_product(logit, r.scale), true, 0) - map.share;
