@@ -18,23 +18,27 @@ static bool idles_short_rows(int64_t packs) {
 static bool prefers_packed(const fo_planner* planner) {
   const fo_layout* layout = &planner->operands->layout;
   if (layout->kept_count == 2) {
-    const bool stores_singly = planner->maps && line_bytes(planner) % FO_VECTOR_BYTES != 0;
+    const bool stores_singly =
+        planner->maps &&
+        (line_bytes(planner) % FO_VECTOR_BYTES != 0 ||
+         (planner->has_options && fo_axis_length(planner) > FO_SHIFTED_VECTOR_AXIS));
     return line_bytes(planner) < (stores_singly ? FO_SHORTEST_PANEL_BYTES : FO_SHORTEST_LINE_BYTES);
   }
   const int64_t length = fo_axis_length(planner);
   const int64_t bytes = fo_slice_bytes(planner);
   if (!fo_is_dense_along(planner, &layout->reduced[0], FO_INPUT)) {
-    // Results that are two sectors apart meet in a bank.
-    if (bytes % ((int64_t)2 * FO_SECTOR) == 0 && length > FO_LONG_REGISTER_AXIS) return false;
+    // Results that are two sectors apart meet in a bank, which only a few packs a slice can bear.
+    if (bytes % ((int64_t)2 * FO_SECTOR) == 0 && length > FO_WARP) return false;
     return bytes <= (int64_t)FO_LONGEST_PACKED_TRANSPOSITION_BYTES * (1 + planner->has_options);
   }
   const bool has_operands = planner->mask != FO_NO_OPERAND || planner->bias != FO_NO_OPERAND;
+  const bool has_16_bits = fo_input_itemsize(planner) == 2;
   if (bytes % FO_VECTOR_BYTES != 0)
-    return planner->maps || has_operands || bytes <= FO_LONGEST_UNALIGNED_ROW_BYTES;
+    return planner->maps || has_operands || (has_16_bits && !planner->has_options) ||
+           bytes <= FO_LONGEST_UNALIGNED_ROW_BYTES;
   // A short row's tile has two packs at least. Packed, two that are written meet in a bank.
   if (planner->has_options && bytes <= (int64_t)(planner->maps ? 1 : 2) * FO_VECTOR_BYTES)
     return true;
-  const bool has_16_bits = fo_input_itemsize(planner) == 2;
   if (has_16_bits && bytes == FO_VECTOR_BYTES && planner->inputs == 1) return true;
   if (!planner->maps) {
     return has_16_bits && (idles_short_rows(bytes / FO_VECTOR_BYTES) ||
@@ -63,7 +67,7 @@ bool fo_suits_panels(const fo_planner* planner) {
   }
   // The ends of a row are written one by one, which only a very tall job's panels make up for.
   const bool has_costly_ends =
-      planner->maps && (!planner->sums || fo_axis_length(planner) <= FO_LONGEST_HELD_PANEL);
+      planner->maps && (!planner->sums || fo_axis_length(planner) <= FO_TALL_AXIS);
   if (!planner->maps && fo_axis_length(planner) > FO_LONGEST_HELD_BOX)
     return line_bytes(planner) >= FO_SECTOR;
   return line_bytes(planner) >=
@@ -100,12 +104,8 @@ static bool prefers_columns(const fo_planner* planner) {
   if (planner->maps && planner->has_options) return false;
   if (planner->operands->layout.segments > 1) return true;
   if (is_aligned && !planner->has_options) {
-    if (planner->maps) {
-      const bool is_tall =
-          !is_narrow(planner) && stride % FO_SECTOR == 0 && length > FO_LONGEST_HELD_PANEL;
-      return planner->sums &&
-             (is_tall || length < FO_SHORTEST_HELD_PANEL || has_small_groups(planner));
-    }
+    if (planner->maps)
+      return planner->sums && (length < FO_SHORTEST_HELD_PANEL || has_small_groups(planner));
     if (is_narrow(planner) && length >= FO_SHORTEST_HELD_PANEL) return false;
     return !has_16_bits || length < FO_SHORTEST_ALIGNED_PANEL || stride % FO_CACHE_LINE == 0;
   }
@@ -115,9 +115,9 @@ static bool prefers_columns(const fo_planner* planner) {
   }
   if (line_bytes(planner) < FO_SHORTEST_LINE_BYTES ||
       (is_narrow(planner) && length < FO_SHORTEST_ALIGNED_PANEL))
-    return !is_aligned && planner->operands->layout.kept[0].size >= FO_SCALAR_WIDTH;
+    return !is_aligned && line_bytes(planner) >= FO_SECTOR;
   if (!has_16_bits) {
-    return length < FO_SHORTEST_SUMMED_PANEL || length > FO_LONGEST_HELD_PANEL ||
+    return length < FO_SHORTEST_SUMMED_PANEL || length > FO_TALL_AXIS ||
            planner->operands->layout.kept_count > 1;
   }
   // With an even stride, a panel needs half the lanes.

@@ -1,9 +1,6 @@
 // The packed strategy's plan. Its job is a dense run of groups, each `inner` interleaved slices.
 #include "plan/planner.h"
 
-// This many groups of any size make a whole number of 16-byte vectors.
-enum { GROUP_MULTIPLE = 8 };
-
 static int64_t inner_of(const fo_planner* planner) {
   const fo_layout* layout = &planner->operands->layout;
   return layout->kept_count == 2 ? layout->kept[0].size : 1;
@@ -62,11 +59,19 @@ static int choose_lanes(const fo_planner* planner) {
   for (; lanes < FO_WARP && bytes / 2 / lanes >= fewest_a_lane; lanes *= 2) {
     const int doubled = bank_conflicts(planner, 2 * lanes);
     const bool has_room = bytes / lanes <= FO_PLENTY_A_LANE;
-    if (is_smooth && has_room && !planner->maps) break;
+    const bool is_fair =
+        fo_input_itemsize(planner) == 2 && bank_conflicts(planner, lanes) < FO_BEARABLE_CONFLICTS;
+    if ((is_smooth || is_fair) && has_room && !planner->maps) break;
     if (doubled >= bank_conflicts(planner, lanes) && (has_room || doubled > FO_BEARABLE_CONFLICTS))
       break;
   }
   return lanes;
+}
+
+static int64_t thread_bytes(const fo_plan* plan, int64_t length) {
+  if (!plan->shifts || length <= FO_SCALAR_WIDTH) return FO_PACKED_THREAD_BYTES;
+  return plan->packing.transposes && length > FO_LONG_REGISTER_AXIS ? FO_TRANSPOSED_THREAD_BYTES
+                                                                    : FO_SHIFTED_THREAD_BYTES;
 }
 
 bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
@@ -83,12 +88,15 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
   plan->access = FO_VECTOR;
   plan->shifts = planner->has_options || packing->transposes;
   plan->threads = fo_block_threads(request, plan->shifts ? FO_SMALL_BLOCK : FO_SMALLEST_BLOCK);
-  int64_t lanes = packing->transposes ? fo_ceil_pow2(fo_ceil_div(group_bytes, FO_PLENTY_A_LANE))
+  const int64_t lane_bytes = planner->has_options ? FO_SHIFTED_LANE_BYTES : FO_PLENTY_A_LANE;
+  int64_t lanes = packing->transposes ? fo_ceil_pow2(fo_ceil_div(group_bytes, lane_bytes))
                                       : choose_lanes(planner);
   if (plan->shifts && !packing->transposes && (inner == 1 || inner >= FO_WARP / 2)) {
     const int64_t fewer = fo_ceil_pow2(fo_ceil_div(group_bytes / inner, FO_SHIFTED_LANE_BYTES));
-    if (fewer < lanes &&
-        (inner > 1 || bank_conflicts(planner, (int)fewer) <= FO_BEARABLE_CONFLICTS + 1))
+    // To map, a lane goes to shared memory three times for each element.
+    const int bearable =
+        planner->maps ? bank_conflicts(planner, (int)lanes) : FO_BEARABLE_CONFLICTS + 1;
+    if (fewer < lanes && (inner > 1 || bank_conflicts(planner, (int)fewer) <= bearable))
       lanes = fewer;
   }
   // Neighbouring slices already spread a warp over the banks.
@@ -99,14 +107,17 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
   // Whole rounds of the block's threads, so that none waits at the barrier with nothing done.
   const int64_t round = fo_max(plan->threads / (plan->lanes * inner), 1);
   const int64_t spread = plan->units / planner->limits->multiprocessors;
-  const int64_t bytes = plan->threads * fo_requested_or(request->thread_bytes,
-                                                        plan->shifts && length > FO_SCALAR_WIDTH
-                                                            ? FO_SHIFTED_THREAD_BYTES
-                                                            : FO_PACKED_THREAD_BYTES);
+  const int64_t bytes =
+      plan->threads * fo_requested_or(request->thread_bytes, thread_bytes(plan, length));
   const int64_t rounds = fo_max(fo_min(bytes / group_bytes, spread) / round, 1);
   const int64_t groups =
       fo_min(rounds * round, planner->limits->shared_per_block / 2 / group_bytes);
-  packing->groups = (int)fo_max(groups / GROUP_MULTIPLE, 1) * GROUP_MULTIPLE;
+  // A block's run of each operand must be whole vectors.
+  const int64_t step =
+      (packing->transposes ? fo_input_itemsize(planner) : fo_slice_bytes(planner) * inner) |
+      FO_VECTOR_BYTES;
+  const int64_t multiple = FO_VECTOR_BYTES / (step & -step);
+  packing->groups = (int)(fo_max(groups / multiple, 1) * multiple);
   int64_t used = packing->groups * fo_slice_bytes(planner) * inner * planner->inputs;
   if (packing->transposes) {
     const int64_t stride = planner->operands->layout.reduced[0].stride[FO_INPUT];

@@ -126,19 +126,40 @@ static void size_memory(const sizing* s) {
                              FO_FEWEST_WRITERS, FO_MOST_WRITERS));
 }
 
-// What a held panel takes beyond the memory floor, in hundredths, as fitted to measurements.
+// What it costs for a panel's rows to end where its neighbour's begin.
+static int64_t cost_of_edges(const sizing* s) {
+  const fo_plan* plan = s->plan;
+  const fo_dim* line = &s->planner->operands->layout.kept[0];
+  if (plan->units_per_line == 1) return 0;
+  const bool splits_sectors =
+      fo_start_bits(s->planner, line, FO_INPUT, FO_NO_OPERAND) % FO_SECTOR != 0;
+  const int64_t cost = plan->paneling.transposes ? FO_COST_OF_READ_EDGES
+                       : splits_sectors          ? FO_COST_OF_RAGGED_EDGES
+                                                 : FO_COST_OF_CLEAN_EDGES;
+  return cost * s->width / plan->paneling.columns;
+}
+
+// A held panel's time beyond the memory floor, as fitted to measurements: see tuning.h.
 static int64_t cost_of_holding(const sizing* s) {
   const fo_plan* plan = s->plan;
-  const fo_paneling* paneling = &plan->paneling;
-  const int64_t edges = paneling->halo > 0 ? FO_COST_OF_HALOS : FO_COST_OF_EDGES;
-  const int64_t cluster = plan->splits == 1                     ? 0
-                          : plan->splits <= FO_PORTABLE_CLUSTER ? FO_COST_OF_A_CLUSTER
-                                                                : FO_COST_OF_A_LARGE_CLUSTER;
-  const int64_t idle = plan->threads - paneling->packs.count * plan->lanes;
-  return cluster + (int64_t)FO_COST_OF_A_BLOCK * plan->splits +
-         FO_COST_OF_SET_UP / (paneling->slots * s->planner->inputs) +
-         (plan->units_per_line > 1 ? edges * s->width / paneling->columns : 0) +
-         FO_COST_OF_IDLING * idle / plan->threads;
+  const bool packs_badly =
+      plan->splits > FO_PORTABLE_CLUSTER && plan->splits < FO_LARGEST_CLUSTER - 1;
+  const int64_t written_run =
+      plan->paneling.transposes ? fo_ceil_div(plan->paneling.rows, s->width) : INT32_MAX;
+  const int64_t seats = plan->units_per_line * plan->threads * s->width;
+  return FO_COST_OF_A_CLUSTER * (plan->splits > 1) + FO_COST_OF_AN_UNEVEN_CLUSTER * packs_badly +
+         FO_COST_OF_A_SMALL_BLOCK * (plan->threads < FO_MAX_THREADS) +
+         (int64_t)FO_COST_OF_A_BLOCK * plan->splits + cost_of_edges(s) +
+         FO_COST_OF_WRITTEN_EDGES / written_run +
+         FO_COST_OF_SET_UP / (plan->paneling.slots * s->planner->inputs) +
+         FO_COST_OF_IDLING * (seats - s->columns * plan->lanes) / seats;
+}
+
+static int64_t cost_of_reading_twice(const sizing* s) {
+  if (s->plan->paneling.transposes) return FO_COST_OF_TRANSPOSING_TWICE;
+  if (s->planner->inputs > 1) return FO_COST_OF_STREAMING_TWO_INPUTS;
+  const bool is_busy = s->planner->has_options && fo_input_itemsize(s->planner) == 2;
+  return FO_COST_OF_STREAMING - is_busy * FO_COST_OF_HELD_OPTIONS;
 }
 
 // With the fewest blocks that hold a panel between two passes. Returns false if no cluster does.
@@ -158,25 +179,17 @@ static bool hold_with(const sizing* s, int threads, int64_t lanes) {
   return false;
 }
 
-// A cluster would hold it in panels so narrow that two reads are faster.
-static bool is_too_tall_to_hold(const sizing* s) {
-  if (s->planner->has_options) return s->length > FO_MOST_SHIFTED_ROWS_TO_HOLD;
-  return s->length > FO_LONGEST_HELD_PANEL && fo_input_itemsize(s->planner) == 2 &&
-         !s->plan->paneling.transposes && s->columns > (int64_t)FO_WARP * s->width;
-}
-
 static bool hold(const sizing* s) {
   const fo_plan_request* request = s->planner->request;
   if (request->join == FO_GRID || request->resident_tiles > 0) return false;
   if (request->lanes > 0) return hold_with(s, FO_MAX_THREADS, request->lanes);
-  if (is_too_tall_to_hold(s)) return false;
-  int64_t least =
-      s->plan->paneling.transposes ? FO_COST_OF_TRANSPOSING_TWICE : FO_COST_OF_STREAMING;
+  int64_t least = cost_of_reading_twice(s);
   int64_t best_lanes = 0;
   int best_threads = 0;
   for (int threads = FO_MAX_THREADS; threads >= FO_SMALL_BLOCK; threads /= 2) {
     for (int64_t lanes = s->period; lanes <= FO_MOST_HELD_LANES; lanes *= 2) {
       if (!hold_with(s, threads, lanes) || cost_of_holding(s) >= least) continue;
+      if (s->plan->splits > fo_requested_or(request->splits, FO_LARGEST_CLUSTER)) continue;
       least = cost_of_holding(s), best_threads = threads, best_lanes = lanes;
     }
   }

@@ -42,8 +42,11 @@ static int64_t blocks_to_hold(const sizing* s, int64_t tiles) {
   const int64_t fewest = fo_ceil_div(tiles * s->tile_bytes * FO_MAX_THREADS, FO_ROW_BYTES_TO_HOLD);
   if (fewest > most + most / FO_PARTS_HELD_FOR_ONE_IN_L2) return 0;
   int64_t blocks = fo_ceil_div(tiles, tiles_to_hold(s));
-  // With less in shared memory, more blocks hide the wait for a mask or a bias in the second pass.
-  if (s->plan->reserve > 0 && blocks > 1) blocks = fo_max(blocks, FO_PORTABLE_CLUSTER / 2);
+  // With half as much in shared memory, a third block hides the second pass's wait for a mask.
+  const bool waits = s->plan->reserve > 0 && blocks_a_multiprocessor(s) > FO_CACHING_BLOCKS;
+  if (waits)
+    blocks =
+        fo_max(blocks, fo_min(fo_ceil_div(tiles, FO_ROW_TILES_BESIDE_A_MASK), FO_PORTABLE_CLUSTER));
   return fo_min(blocks <= FO_PORTABLE_CLUSTER ? blocks : most, most);
 }
 
@@ -83,21 +86,35 @@ static int64_t row_lanes(const sizing* s) {
                                                           : FO_FEWEST_SCALAR_LANES;
   const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), for_runs);
   int64_t each = s->two_passes ? FO_FEWEST_GENERAL_TILES_HELD : FO_FEWEST_GENERAL_TILES;
-  if (!FO_IS_GENERAL(plan->access) &&
-      !(plan->access == FO_BIASED && s->two_passes && tiles >= FO_SMALL_BLOCK))
-    each = FO_FEWEST_TILES;
+  const bool is_busy = plan->access == FO_BIASED && s->two_passes && tiles >= FO_SMALLEST_BLOCK &&
+                       (plan->reserve > 0 || fo_input_itemsize(s->planner) == 2);
+  if (!FO_IS_GENERAL(plan->access) && !is_busy) each = FO_FEWEST_TILES;
   int64_t lanes = fo_max(fo_floor_pow2(tiles / each), fewest);
   if (s->two_passes) lanes = fo_max(lanes, fo_ceil_pow2(fo_ceil_div(tiles, tiles_to_hold(s))));
   if (s->planner->maps && plan->peel > 0)
     lanes = fo_max(lanes, fo_min(tiles, FO_FEWEST_PEELING_WRITERS));
-  if (!s->planner->sums && lanes < FO_WARP) lanes = fo_max(fo_floor_pow2(tiles), fewest);
+  if (!s->planner->sums && lanes < FO_WARP) {
+    // A second tile would finish sectors that the first began.
+    const bool splits_sectors =
+        !s->planner->has_options && fo_slice_bytes(s->planner) % FO_SECTOR != 0;
+    lanes = fo_max(splits_sectors && tiles < FO_WARP ? fo_ceil_pow2(tiles) : fo_floor_pow2(tiles),
+                   fewest);
+  }
   const bool is_lean = plan->peel == 0 && !s->planner->has_options;
   const int64_t to_reduce =
       FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_LANES_TO_REDUCE * (1 + is_lean) : FO_WARP;
   if (!s->planner->maps && lanes > to_reduce) {
     lanes = fo_max(fo_floor_pow2(tiles / FO_ROW_TILES_TO_REDUCE), to_reduce);
   }
-  if (has_few_waves(s)) return fo_min(lanes, fo_min(FO_SMALL_BLOCK, plan->threads));
+  if (has_few_waves(s)) {
+    // One wave of smaller teams beats a second that is mostly empty. The first holds an eighth
+    // more than it is sure to.
+    const int64_t threads = plan->units * FO_SMALL_BLOCK;
+    const int64_t wave = resident_blocks(s) * FO_MAX_THREADS;
+    const bool spills =
+        fo_input_itemsize(s->planner) == 2 && threads * 8 > wave * 9 && threads * 3 < wave * 5;
+    return fo_min(lanes, fo_min(spills ? FO_SMALLEST_BLOCK : FO_SMALL_BLOCK, plan->threads));
+  }
   return lanes_to_fill(s, fo_min(lanes, plan->threads), plan->threads);
 }
 
@@ -192,38 +209,6 @@ static void choose_splits(const sizing* s) {
   }
 }
 
-static bool try_tall_columns(const sizing* s, int lanes, int64_t most_splits) {
-  const int64_t bytes = tiles_a_thread(s, lanes) * s->tile_bytes;
-  int64_t splits = fo_ceil_div(bytes, FO_TALL_COLUMN_BYTES);
-  splits = splits > FO_PORTABLE_CLUSTER ? most_splits : splits;
-  const int64_t blocks = fo_ceil_div(s->plan->units * lanes, FO_SMALL_BLOCK) * splits;
-  if (splits > s->planner->limits->max_cluster || bytes > splits * FO_TALLEST_COLUMN_BYTES ||
-      blocks < FO_TALL_COLUMN_WAVES * resident_blocks(s)) {
-    return false;
-  }
-  s->plan->threads = FO_SMALL_BLOCK;
-  s->plan->lanes = lanes;
-  set_splits(s, FO_CLUSTER, splits);
-  return true;
-}
-
-// Many columns that a cluster holds. The usual choice takes up to 3.5 times as long in 16 bits,
-// where a thread has eight states, and so does any cluster beyond the portable size.
-static bool choose_tall_columns(const sizing* s) {
-  const fo_plan* plan = s->plan;
-  const fo_plan_request* request = s->planner->request;
-  if (plan->strategy != FO_COLUMNS || plan->access != FO_VECTOR || !s->two_passes ||
-      plan->units_per_line < FO_CACHE_LINE / FO_VECTOR_BYTES ||
-      tiles_a_thread(s, FO_WARP) <= tiles_to_hold(s) || request->threads || request->lanes ||
-      request->splits) {
-    return false;
-  }
-  const int64_t largest = FO_LARGEST_CLUSTER;
-  if (try_tall_columns(s, FO_WARP / 2, FO_PORTABLE_CLUSTER)) return true;
-  if (fo_input_itemsize(s->planner) > 2) return try_tall_columns(s, FO_WARP / 2, largest);
-  return try_tall_columns(s, FO_WARP, FO_PORTABLE_CLUSTER) || try_tall_columns(s, FO_WARP, largest);
-}
-
 // Shrinks the blocks of a team that has no use for a large one.
 static void choose_threads(const sizing* s) {
   fo_plan* plan = s->plan;
@@ -292,11 +277,9 @@ void fo_plan_teams(const fo_planner* planner, fo_plan* plan) {
       .tile_bytes = planner->inputs * plan->depth * plan->width * held_bytes,
       .two_passes = planner->sums && planner->maps,
   };
-  if (!choose_tall_columns(&s)) {
-    choose_lanes(&s);
-    choose_splits(&s);
-    choose_threads(&s);
-  }
+  choose_lanes(&s);
+  choose_splits(&s);
+  choose_threads(&s);
   plan->blocks = unit_blocks(plan) * plan->splits;
   choose_axis_lanes(&s);
   size_memory(&s);

@@ -54,13 +54,13 @@ static int staged_state_bytes(const fo_token_job* job) {
 static bool has_few_classes(const fo_token_job* job, const fo_planner* planner) {
   const fo_token_options* options = &job->options;
   const int64_t bytes = options->classes * fo_input_itemsize(planner);
-  const bool is_peeled =
-      !planner->maps && bytes % FO_VECTOR_BYTES != 0 && !fo_lies_across(&job->operands.layout);
+  const bool teams_are_slow = !planner->maps && !fo_lies_across(&job->operands.layout) &&
+                              (bytes % FO_VECTOR_BYTES != 0 || fo_input_itemsize(planner) == 2);
   return has_usual_options(job) && job->extras.picks == 1 && fo_is_plain(planner) &&
          fo_is_loss(options->form) && options->z_loss == 0 &&
          options->classes == fo_axis_length(planner) && !fo_has(&job->operands, FO_TOKEN_WEIGHT) &&
          job->operands.dtype[FO_INDEX] == FO_I64 &&
-         bytes <= (is_peeled ? FO_LONGEST_WHOLE_PEELED_TOKEN : FO_LONGEST_WHOLE_TOKEN);
+         bytes <= (teams_are_slow ? FO_LONGEST_WHOLE_SUMMED_TOKEN : FO_LONGEST_WHOLE_TOKEN);
 }
 
 // Returns false, with the plan as it was, if the strategy has no kernel for the job.
@@ -85,9 +85,6 @@ static bool plan_without_teams(const fo_token_job* job, const fo_planner* planne
   const bool across = fo_lies_across(layout);
   const bool suits_panels =
       across && fo_suits_panels(planner) && classes * itemsize > FO_LONGEST_SHORT_TOKEN;
-  const bool prefers_panels = suits_panels && (planner->maps || job->options.smoothing != 0 ||
-                                               (itemsize == 2 && fo_has_vector_columns(planner)));
-  if (prefers_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
   if (try_strategy(job, planner, FO_PACKED, plan)) return true;
   if (suits_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
   const bool is_awkward = across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN ||
@@ -168,7 +165,11 @@ static void size_teams(const fo_planner* planner, const fo_plan* plan, fo_plan_r
   const int64_t tiles = fo_ceil_div(fo_axis_length(planner), (int64_t)plan->depth * plan->width);
   int64_t lanes = 0;
   if (!planner->sums) {
-    const int64_t splits = fo_clamp(tiles / plan->threads / FO_BACKWARD_TILES, 1, INT32_MAX);
+    // Where arithmetic is the limit, a last tile that is nearly empty costs as much as a full one.
+    const int64_t blocks = plan->access == FO_SCALED
+                               ? fo_ceil_div(tiles, (int64_t)plan->threads * FO_BUSY_BACKWARD_TILES)
+                               : tiles / plan->threads / FO_BACKWARD_TILES;
+    const int64_t splits = fo_clamp(blocks, 1, INT32_MAX);
     wanted->splits = (int)fo_requested_or(wanted->splits, splits);
     if (tiles < (int64_t)2 * FO_WARP * FO_BACKWARD_TILES)
       lanes = fo_clamp(tiles, FO_FEWEST_BACKWARD_LANES, FO_WARP);

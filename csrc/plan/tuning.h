@@ -62,14 +62,15 @@ enum {
   FO_SHORTEST_SUMMED_PANEL = 340,
   FO_SHORTEST_WRITTEN_PANEL = 48,
   // Plain aligned columns are as fast by teams, but for these lengths: from the first to sum rows
-  // that straddle cache lines, and between the others to write.
+  // that straddle cache lines, and from the second to write.
   FO_SHORTEST_ALIGNED_PANEL = 512,
   FO_SHORTEST_HELD_PANEL = 176,
-  FO_LONGEST_HELD_PANEL = 6000,
+  // Up to this length, 32-bit sums go faster by panels, and short ragged lines by boxes.
+  FO_TALL_AXIS = 6000,
   // A thread takes whole tokens of up to this many bytes. Longer ones leave too few warps room, but
-  // a team that peels them in forward is slower still.
+  // in forward a team is slower still, if it peels them or they have 16 bits.
   FO_LONGEST_WHOLE_TOKEN = 448,
-  FO_LONGEST_WHOLE_PEELED_TOKEN = 800,
+  FO_LONGEST_WHOLE_SUMMED_TOKEN = 900,
   // Up to this many bytes, a token's stats cost more to save than to make again.
   FO_LONGEST_SHORT_TOKEN = 128,
 };
@@ -81,6 +82,10 @@ enum {
   FO_WHOLE_BOX_BYTES = 256,
   FO_TALL_BOX_BYTES = 352,
   FO_CHUNK_BYTES = 192,
+  // A cluster that holds a box anyway goes up to this, to have fewer blocks.
+  FO_TALLEST_BOX_BYTES = 432,
+  // Of the only box of a block that passes over it once.
+  FO_PASSING_BOX_BYTES = 320,
   // Its part of a piece of results, which needs room beside a tall box.
   FO_PIECE_BYTES = 64,
   // Runs should be this long. They may be as short as the next two, to keep a slice in one block.
@@ -108,7 +113,8 @@ enum {
   FO_PACKED_THREAD_BYTES = 160,
   // A block with options first makes its table, and a lane reads it for each element.
   FO_SHIFTED_THREAD_BYTES = 224,
-  FO_SHIFTED_LANE_BYTES = 350,
+  FO_SHIFTED_LANE_BYTES = 400,
+  FO_TRANSPOSED_THREAD_BYTES = 320,  // half for the input, and half for the results
   // For a lane, more than the first leaves too few warps, and less than the last too little work.
   // Above the second, more lanes pay even if they spare no bank conflict.
   FO_MOST_A_LANE = 520,
@@ -141,20 +147,23 @@ enum {
   FO_MAPPED_PANEL_BYTES = 384,
   // Between two passes.
   FO_HELD_PANEL_BYTES = 416,
-  FO_MOST_HELD_LANES = 64,
-  // With options, a taller panel is read twice: each of its narrow blocks makes a table of them.
-  FO_MOST_SHIFTED_ROWS_TO_HOLD = 4096,
-  // Hundredths of the memory floor. The first two are divided by a panel's vectors, and the third
-  // by a thread's.
-  FO_COST_OF_HALOS = 300,
-  FO_COST_OF_EDGES = 110,
-  FO_COST_OF_SET_UP = 150,
-  FO_COST_OF_A_CLUSTER = 14,
-  FO_COST_OF_A_LARGE_CLUSTER = 20,
-  FO_COST_OF_A_BLOCK = 2,  // of that cluster
-  FO_COST_OF_IDLING = 60,  // all of a block's threads
-  FO_COST_OF_STREAMING = 105,
-  FO_COST_OF_TRANSPOSING_TWICE = 145,
+  FO_MOST_HELD_LANES = 128,
+  // About 250 of these make one memory floor. The edges' are divided by a panel's vectors, and the
+  // set-up's by a thread's.
+  FO_COST_OF_RAGGED_EDGES = 350,  // which end within sectors
+  FO_COST_OF_CLEAN_EDGES = 130,
+  FO_COST_OF_READ_EDGES = 220,     // of a panel that is written transposed
+  FO_COST_OF_WRITTEN_EDGES = 500,  // of the same, by the vectors down a column
+  FO_COST_OF_SET_UP = 380,
+  FO_COST_OF_A_CLUSTER = 6,
+  FO_COST_OF_AN_UNEVEN_CLUSTER = 9,  // which leaves part of a group of multiprocessors empty
+  FO_COST_OF_A_BLOCK = 4,
+  FO_COST_OF_A_SMALL_BLOCK = 7,
+  FO_COST_OF_IDLING = 60,        // all of a block's threads
+  FO_COST_OF_HELD_OPTIONS = 32,  // in 16 bits, where they lengthen each block's turn
+  FO_COST_OF_STREAMING = 150,
+  FO_COST_OF_STREAMING_TWO_INPUTS = 165,
+  FO_COST_OF_TRANSPOSING_TWICE = 200,
   // The threads that write a column of transposed results: enough for whole sectors, and few enough
   // for each to make up for its set-up.
   FO_VECTORS_A_WRITER = 2,
@@ -187,6 +196,7 @@ enum {
   // A block's share of a row, of which one tile a thread is in registers. Two such blocks just fit
   // a multiprocessor on Hopper. Half of it in twice the blocks takes 5 to 12% longer.
   FO_ROW_BYTES_TO_HOLD = 128 << 10,
+  FO_ROW_TILES_BESIDE_A_MASK = 4,  // that is out of step
   // Of a longer share, too little fits shared memory to be worth the blocks that it keeps out.
   FO_ROW_BYTES_TO_STREAM = 256 << 10,
   // Blocks that share a multiprocessor's memory, so that one loads while the other stores.
@@ -212,11 +222,6 @@ enum {
   FO_GRID_COLUMN_LANES = 8,
   // The most partial states that a lane of a grid's first block should merge, one after another.
   FO_PARTIALS_A_LANE = 16,
-  // Columns too tall for one block pay for each state that they merge, so threads hold more, as
-  // long as that leaves enough waves of blocks.
-  FO_TALL_COLUMN_BYTES = 576,
-  FO_TALLEST_COLUMN_BYTES = 832,
-  FO_TALL_COLUMN_WAVES = 2,
 };
 
 // Passes over logits: plan/tokens.c.
@@ -225,6 +230,7 @@ enum {
   FO_SHORTEST_SHARED_TOKEN = 96,
   // A thread's set-up costs about as much as two tiles, and with a result to write, four.
   FO_BACKWARD_TILES = 3,
+  FO_BUSY_BACKWARD_TILES = 4,  // at most
   FO_FORWARD_TILES = 16,
   // Short tokens get from 2 to 8 lanes even so, of this many tiles, for the sake of longer runs.
   FO_SHORT_FORWARD_TILES = 4,

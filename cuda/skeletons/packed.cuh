@@ -102,21 +102,29 @@ struct PackedPortion {
       if constexpr (kOptions) {
         const Shift own = shift(i);
         const float result = map([&](int input) { return own.score<Op>(p, get(input, i)); });
-        return round_to<T>(own.written<Op>(p, result));
+        return own.written<Op>(p, result);
       } else {
-        return round_to<T>(map([&](int input) { return get(input, i); }));
+        return map([&](int input) { return get(input, i); });
       }
     };
     int from = 0;
+    // Aligned rows meet in a bank, so each store should carry as much as it can.
+    constexpr int kWidth = FO_VECTOR_BYTES / sizeof(T);
+    if (kOptions && Op::kTransposes && result_step == sizeof(T) && count % kWidth == 0) {
+      FO_NO_UNROLL for (; from < count; from += kWidth) {
+        store(first_result + from * sizeof(T),
+              Pack<T, kWidth>::rounding([&](int v) { return result_at(from + v); }));
+      }
+    }
     FO_NO_UNROLL for (; from + kBatch <= count; from += kBatch) {
       T results[kBatch];
-      FO_UNROLL for (int i = 0; i < kBatch; ++i) results[i] = result_at(from + i);
+      FO_UNROLL for (int i = 0; i < kBatch; ++i) results[i] = round_to<T>(result_at(from + i));
       FO_UNROLL for (int i = 0; i < kBatch; ++i) {
         store(first_result + (from + i) * result_step, results[i]);
       }
     }
     FO_NO_UNROLL for (; from < count; ++from) {
-      store(first_result + from * result_step, result_at(from));
+      store(first_result + from * result_step, round_to<T>(result_at(from)));
     }
   }
 };

@@ -188,10 +188,10 @@ struct PanelSlices {
       return plan.slots_offset + column * unsigned(sizeof(T)) + row * pitch +
              row / kWidth * FO_VECTOR_BYTES + phase % FO_VECTOR_BYTES;
     };
-    const auto result_at = [&](unsigned offset, unsigned row) {
+    const auto result_at = [&](unsigned offset, const char* its_shift) {
       const float element = widen(load<T>(shared_memory() + offset));
       if constexpr (kOptions) {
-        const auto shift = load<Shift>(shift_address(p, row));
+        const auto shift = load<Shift>(its_shift);
         return shift.written<Op>(p, map([&](int) { return shift.score<Op>(p, element); }));
       } else {
         return map([&](int) { return element; });
@@ -206,13 +206,14 @@ struct PanelSlices {
     FO_UNROLL for (int v = 0; v < kWidth; ++v) offsets[v] = offset_of(head + v);
     FO_NO_UNROLL for (int vector = writer; vector < vectors; vector += writers) {
       const unsigned skipped = vector * (kWidth * pitch + FO_VECTOR_BYTES);
+      const unsigned skipped_shifts = vector * (kWidth + 1) * sizeof(Shift);
       store(to + head * sizeof(T) + vector * FO_VECTOR_BYTES, Packed::rounding([&](int v) {
-              return result_at(offsets[v] + skipped, head + v + vector * kWidth);
+              return result_at(offsets[v] + skipped, shift_address(p, head + v) + skipped_shifts);
             }));
     }
     FO_NO_UNROLL for (int edge = writer; edge < rows - vectors * kWidth; edge += writers) {
       const int row = edge < head ? edge : edge + vectors * kWidth;
-      store(to + row * sizeof(T), round_to<T>(result_at(offset_of(row), row)));
+      store(to + row * sizeof(T), round_to<T>(result_at(offset_of(row), shift_address(p, row))));
     }
   }
 };

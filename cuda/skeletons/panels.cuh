@@ -22,9 +22,42 @@ FO_DEVICE char* map_address(const P& p, int column) {
   return shared_memory() + p.paneling.maps_offset + (place + place / Panel::kWidth) * sizeof(Map);
 }
 
+// These two merge every `step`th state from `next` on. The first is for those in the block's own
+// shared memory, where instructions cost more than waits.
+template <class State, class StateAt>
+FO_DEVICE State merge_near(int next, int count, int step, StateAt state_at) {
+  constexpr int kInFlight = 4;
+  State total = state_at(next);
+  FO_NO_UNROLL for (next += step; next + (kInFlight - 1) * step < count; next += kInFlight * step) {
+    State others[kInFlight];
+    FO_UNROLL for (int k = 0; k < kInFlight; ++k) others[k] = state_at(next + k * step);
+    FO_UNROLL for (const State& other : others) total.merge(other);
+  }
+  FO_NO_UNROLL for (; next < count; next += step) total.merge(state_at(next));
+  return total;
+}
+
+template <class State, class StateAt>
+FO_DEVICE State merge_far(int next, int count, int step, StateAt state_at) {
+  constexpr int kInFlight = 8;
+  State total = State::empty();
+  FO_NO_UNROLL for (; next < count; next += kInFlight * step) {
+    State others[kInFlight];
+    FO_UNROLL for (int k = 0; k < kInFlight; ++k) {
+      if (next + k * step >= count) break;
+      others[k] = state_at(next + k * step);
+    }
+    FO_UNROLL for (int k = 0; k < kInFlight; ++k) {
+      if (next + k * step >= count) break;
+      total.merge(others[k]);
+    }
+  }
+  return total;
+}
+
 // Merges `count` states of each needed column, found by state_of(column, i), and calls
 // deliver(column, total) in one thread. The whole block must call it.
-template <class State, int kInFlight, class P, class StateOf, class Deliver>
+template <class State, bool kAreFar, class P, class StateOf, class Deliver>
 FO_DEVICE void merge_columns(const P& p, int columns, int count, StateOf state_of,
                              Deliver deliver) {
   const int bits = p.paneling.merger_bits;
@@ -32,20 +65,11 @@ FO_DEVICE void merge_columns(const P& p, int columns, int count, StateOf state_o
   // Every thread goes round equally often, because the shuffles need whole warps.
   FO_NO_UNROLL for (int done = 0; done < columns; done += blockDim.x >> bits) {
     const int column = done + (threadIdx.x >> bits);
+    const auto state_at = [&](int i) { return state_of(column, i); };
     State total[] = {State::empty()};
-    FO_NO_UNROLL for (int next = column < columns ? merger : count; next < count;
-                      next += kInFlight << bits) {
-      State others[kInFlight];
-      FO_UNROLL for (int k = 0; k < kInFlight; ++k) {
-        if (next + (k << bits) >= count) break;
-        others[k] = state_of(column, next + (k << bits));
-      }
-      if (next > merger) others[0].merge(total[0]);
-      total[0] = others[0];
-      FO_UNROLL for (int k = 1; k < kInFlight; ++k) {
-        if (next + (k << bits) >= count) break;
-        total[0].merge(others[k]);
-      }
+    if (column < columns && merger < count) {
+      total[0] = kAreFar ? merge_far<State>(merger, count, 1 << bits, state_at)
+                         : merge_near<State>(merger, count, 1 << bits, state_at);
     }
     if (bits > 0) State::unite(total, WarpTeam{1, 1 << bits});
     if (column < columns && merger == 0) deliver(column, total[0]);
@@ -76,7 +100,7 @@ FO_DEVICE void sum_panel(const P& p, const Panel& panel, Deliver deliver) {
     return load<State>(all + (lane * p.paneling.packs.count + place / kWidth) * kThreadBytes +
                        place % kWidth * sizeof(State));
   };
-  merge_columns<State, 4>(p, panel.needed(p), p.paneling.lanes, state_of, deliver);
+  merge_columns<State, false>(p, panel.needed(p), p.paneling.lanes, state_of, deliver);
 }
 
 template <class Work>
@@ -130,7 +154,7 @@ void panels_kernel(FO_PARAMS(typename Work::P) p) {
       return load<State>(offer + column * sizeof(State));
     };
     if (Work::kMaps || panel.split == 0)
-      merge_columns<State, 8>(p, panel.needed(p), p.partials, offer_of, conclude);
+      merge_columns<State, true>(p, panel.needed(p), p.partials, offer_of, conclude);
     if (clustered) arrive_at_cluster_unordered();
   }
   if constexpr (Work::kMaps) {

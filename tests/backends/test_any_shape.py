@@ -242,6 +242,20 @@ def test_in_place(kernel_device, strategy, shape, dim):
     torch.testing.assert_close(input, expected, rtol=2**-7, atol=0)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("length", [24, 32, 36])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_packed_rows_of_whole_vectors(kernel_device, dtype, length, is_transposed):
+    input = relaid(
+        random((301, length), dtype, kernel_device), order=[1, 0] if is_transposed else None
+    )
+    mask = (torch.rand(length) < 0.8).to(kernel_device)
+    with _plans.forced(strategy="packed", lanes=1):
+        check("softmax", input, 1, mask=mask)
+        fusedops.softmax(input, 1, mask=mask)
+        assert _plans.last()["strategy"] == "packed"
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("layout", ["across", "transposed"])

@@ -101,11 +101,8 @@ def test_hopper_holds_tall_columns_in_few_blocks(height):
         plan = plan_of(
             fusedops.softmax, (height, 65_536 * 4096 // height // 64 * 64), 0, torch.bfloat16
         )
-    if plan["strategy"] == "panels":
-        assert plan["join"] != "grid" and height / plan["splits"] / plan["lanes"] >= 12
-        return
-    held = plan["splits"] * plan["lanes"] * plan["resident_tiles"] * 4
-    assert height <= held < 1.2 * height and plan["resident_tiles"] >= 8
+    assert plan["strategy"] == "panels" and plan["join"] != "grid"
+    assert height / plan["splits"] / plan["lanes"] >= 12
 
 
 @pytest.mark.parametrize("option", ["scale", "bias", "mask"])

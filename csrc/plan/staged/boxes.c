@@ -150,7 +150,8 @@ static int64_t lanes_for_runs(const shaping* s, int64_t places) {
 static choice choose(const shaping* s) {
   const fo_plan_request* request = s->planner->request;
   const int64_t segments = s->planner->operands->layout.segments;
-  const int64_t bytes = fo_requested_or(request->thread_bytes, FO_WHOLE_BOX_BYTES);
+  const int64_t bytes =
+      fo_requested_or(request->thread_bytes, s->holds ? FO_WHOLE_BOX_BYTES : FO_PASSING_BOX_BYTES);
   choice chosen = {.threads = fo_block_threads(
                        request, s->holds && s->run_slices > 1 ? FO_MAX_THREADS : FO_SMALL_BLOCK),
                    .places = fo_max(bytes / s->place_bytes, 1)};
@@ -165,20 +166,24 @@ static choice choose(const shaping* s) {
   chosen.lanes = fo_min(fo_requested_or(request->lanes, fo_min(whole, most_lanes)), chosen.threads);
   int64_t splits = fo_ceil_div(s->length, chosen.lanes * chosen.places);
   const int64_t most_splits = s->holds ? s->planner->limits->max_cluster : 1;
-  if (s->holds && splits > FO_PORTABLE_CLUSTER && request->thread_bytes == 0) {
-    splits = fo_max(fo_ceil_div(s->length * s->place_bytes, chosen.lanes * FO_TALL_BOX_BYTES),
-                    FO_PORTABLE_CLUSTER);
+  const int64_t lane_bytes = fo_ceil_div(s->length * s->place_bytes, chosen.lanes);
+  if (s->holds && splits > FO_PORTABLE_CLUSTER && request->thread_bytes == 0 &&
+      lane_bytes <= most_splits * FO_TALL_BOX_BYTES) {
+    splits = fo_max(fo_ceil_div(lane_bytes, FO_TALLEST_BOX_BYTES), FO_PORTABLE_CLUSTER);
   }
   splits = fo_requested_or(request->splits, splits);
   const bool merges_few = s->holds || chosen.lanes <= fo_max(FO_MOST_WHOLE_LANES, request->lanes);
   if (segments == 1 && splits <= most_splits && merges_few && request->join != FO_GRID &&
       request->resident_tiles == 0) {
     chosen.splits = splits;
+    // The room that spares a slice more lanes is not worth more rounds.
+    chosen.places =
+        fo_max(fo_requested_or(request->thread_bytes, FO_WHOLE_BOX_BYTES) / s->place_bytes, 1);
     return chosen;
   }
   chosen.threads = fo_block_threads(request, FO_SMALL_BLOCK);
-  chosen.places =
-      fo_max(fo_requested_or(request->thread_bytes, FO_CHUNK_BYTES) / s->place_bytes, 1);
+  const int64_t chunk_bytes = s->planner->sums ? FO_CHUNK_BYTES : FO_PASSING_BOX_BYTES;
+  chosen.places = fo_max(fo_requested_or(request->thread_bytes, chunk_bytes) / s->place_bytes, 1);
   chosen.lanes =
       fo_min(fo_requested_or(request->lanes, fo_ceil_pow2(lanes_for_runs(s, chosen.places))),
              chosen.threads);
@@ -246,9 +251,10 @@ bool fo_plan_whole_slices(const fo_planner* planner, fo_plan* plan) {
   if (!start_shaping(planner, plan, &s)) return false;
   const int64_t bytes = (s.length + planner->slice_places) * fo_input_itemsize(planner);
   plan->strategy = FO_PACKED;
-  plan->threads = fo_block_threads(planner->request, bytes > FO_WHOLE_BOX_BYTES && s.run_slices == 1
-                                                         ? FO_SMALLEST_BLOCK
-                                                         : FO_SMALL_BLOCK);
+  plan->threads = fo_block_threads(planner->request,
+                                   bytes > FO_WHOLE_BOX_BYTES && s.run_slices <= FO_SMALLEST_BLOCK
+                                       ? FO_SMALLEST_BLOCK
+                                       : FO_SMALL_BLOCK);
   const int64_t spread =
       planner->operands->layout.slices / (plan->threads * resident_blocks(&s, 0));
   const int64_t fitting =
