@@ -294,3 +294,16 @@ def test_on_a_trained_model(device):
         x.detach().to(device, BF16).requires_grad_() for x in (states, model.lm_head.weight)
     ]
     check([*operands, None], ids[0, 1:].to(device), stats=True, used=slice(0, 1), atol=1e-4)
+
+
+def test_a_bias_gradient_whose_terms_cancel(head_device):
+    """No rounding of a target's own term may show, though the terms sum to a hundredth of each."""
+    (input, weight, bias), target = problem(head_device, (40,), 16, 230)
+    losses = fusedops.linear_cross_entropy(
+        input, weight, target.fill_(3), linear_bias=bias, reduction="none", dtype=torch.float32
+    )
+    logits = torch.nn.functional.linear(*(each.detach().double() for each in (input, weight, bias)))
+    terms, upstream = logits.softmax(1)[:, 3] - 1, torch.randn_like(losses)
+    upstream[0] += (0.01 - terms @ upstream.double()) / terms[0]
+    (found,) = torch.autograd.grad(losses, bias, upstream)
+    torch.testing.assert_close(found[3].double(), terms @ upstream.double(), rtol=2e-2, atol=0)

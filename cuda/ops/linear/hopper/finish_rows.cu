@@ -74,14 +74,15 @@ FO_DEVICE void weigh_row(const RowParams& p, int row, const fo_head_row& own,
   const float least = fmax(fabs(gradient.target), fabs(gradient.share)) * 0x1p-80F;
   float factor = fabs(gradient.factor) < least ? least : gradient.factor;
   const BFloat entry = round_to<BFloat>(factor == 0 ? 0 : gradient.target / factor);
-  // The entry is the row's largest, so the others bear half of its rounding. They have their own
-  // too, and with all of it a class's gradient could be off by over 1e-2.
-  if (!job.is_whole && fabs(widen(entry)) >= FLT_MIN)
-    factor += (gradient.target / widen(entry) - factor) / 2;
+  // The entry is the row's largest, so the others had better bear its rounding. For the bias they
+  // bear it all. Beside the states' own, that could put a class's gradient off by over 1e-2.
+  const bool bears = !job.is_whole && fabs(widen(entry)) >= FLT_MIN;
+  const float for_bias = bears ? gradient.target / widen(entry) : factor;
+  if (bears) factor += (for_bias - factor) / 2;
   const float scaled = factor * own.scale;
   if (threadIdx.x % FO_WARP == 0) {
     if (own.target >= 0) store(entry_of_e(job, row, own.target), entry);
-    write_factor(job, row, scaled, factor == 0 ? 0 : gradient.share / factor);
+    write_factor(job, row, for_bias * own.scale, factor == 0 ? 0 : gradient.share / factor);
   }
   if (!job.weight_sum.data) return;
   for_each_pack(p, [&](int column) {
