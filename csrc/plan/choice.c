@@ -114,8 +114,11 @@ static bool prefers_columns(const fo_planner* planner) {
            length < FO_SHORTEST_WRITTEN_PANEL;
   }
   if (line_bytes(planner) < FO_SHORTEST_LINE_BYTES ||
-      (is_narrow(planner) && length < FO_SHORTEST_ALIGNED_PANEL))
-    return !is_aligned && line_bytes(planner) >= FO_SECTOR;
+      (is_narrow(planner) && length < FO_SHORTEST_ALIGNED_PANEL)) {
+    const fo_layout* layout = &planner->operands->layout;
+    const bool fills_a_thread = layout->kept_count == 1 && layout->kept[0].size >= FO_SCALAR_WIDTH;
+    return !is_aligned && (line_bytes(planner) >= FO_SECTOR || fills_a_thread);
+  }
   if (!has_16_bits) {
     return length < FO_SHORTEST_SUMMED_PANEL || length > FO_TALL_AXIS ||
            planner->operands->layout.kept_count > 1;

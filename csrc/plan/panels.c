@@ -157,9 +157,14 @@ static int64_t cost_of_holding(const sizing* s) {
 
 static int64_t cost_of_reading_twice(const sizing* s) {
   if (s->plan->paneling.transposes) return FO_COST_OF_TRANSPOSING_TWICE;
-  if (s->planner->inputs > 1) return FO_COST_OF_STREAMING_TWO_INPUTS;
-  const bool is_busy = s->planner->has_options && fo_input_itemsize(s->planner) == 2;
-  return FO_COST_OF_STREAMING - is_busy * FO_COST_OF_HELD_OPTIONS;
+  const bool has_16_bits = fo_input_itemsize(s->planner) == 2;
+  // Faster memory shortens two reads, but not the turns of a panel whose arithmetic is the limit.
+  const int64_t faster = fo_clamp(s->planner->limits->bytes_a_cycle - FO_FITTED_BYTES_A_CYCLE, 0,
+                                  FO_FITTED_BYTES_A_CYCLE / 2);
+  const int64_t saved = has_16_bits ? FO_COST_OF_A_BYTE_A_CYCLE * faster : 0;
+  if (s->planner->inputs > 1) return FO_COST_OF_STREAMING_TWO_INPUTS - saved;
+  const bool is_busy = s->planner->has_options && has_16_bits;
+  return FO_COST_OF_STREAMING - saved - (is_busy ? FO_COST_OF_HELD_OPTIONS : 0);
 }
 
 // With the fewest blocks that hold a panel between two passes. Returns false if no cluster does.

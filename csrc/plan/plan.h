@@ -13,6 +13,7 @@ struct fo_limits {
   bool has_workspace;  // the caller can allocate some
   bool early_launch;   // a kernel can start while the one before it drains (Hopper)
   bool runs_head;      // it takes the code of sm_90a
+  int bytes_a_cycle;   // that memory can move for each multiprocessor: 12 on an H100, 18 on an H200
 };
 
 typedef enum {

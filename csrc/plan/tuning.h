@@ -96,6 +96,7 @@ enum {
   FO_MOST_WHOLE_LANES = 8,
   // With these, a chunk has runs of some length both ways.
   FO_TRANSPOSING_LANES = 8,
+  FO_FEWEST_BOXES = 3,  // on a multiprocessor, that a box may grow to
   // Of a block that sums, or it would have nothing to overlap.
   FO_FEWEST_CHUNKS = 2,
   // More waves than these make a thin last one harmless.
@@ -164,6 +165,9 @@ enum {
   FO_COST_OF_STREAMING = 150,
   FO_COST_OF_STREAMING_TWO_INPUTS = 165,
   FO_COST_OF_TRANSPOSING_TWICE = 200,
+  // Those are an H100's. Streaming costs this much less for each byte more, up to an H200's.
+  FO_FITTED_BYTES_A_CYCLE = 12,
+  FO_COST_OF_A_BYTE_A_CYCLE = 8,
   // The threads that write a column of transposed results: enough for whole sectors, and few enough
   // for each to make up for its set-up.
   FO_VECTORS_A_WRITER = 2,

@@ -18,7 +18,7 @@ constexpr size_t kGuardBytes = 4 << 10;
 constexpr char kPoison = char(0xff);  // NaN in every float type
 
 // As on an H100.
-constexpr fo_limits kLimits = {132, 228 << 10, 227 << 10, 16, true, true, true};
+constexpr fo_limits kLimits = {132, 228 << 10, 227 << 10, 16, true, true, true, 12};
 
 struct Barrier {
   unsigned arrived = 0, generation = 0;

@@ -29,11 +29,14 @@ bool query_limits(int device, fo_limits* limits, fo_error* error) {
   };
   int clusters = 0;
   int major = 0;
+  int clock = 0, memory_clock = 0, bus_bits = 0;
   cudaFuncAttributes built;
   if (!get(&limits->multiprocessors, cudaDevAttrMultiProcessorCount) ||
       !get(&limits->shared_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor) ||
       !get(&limits->shared_per_block, cudaDevAttrMaxSharedMemoryPerBlockOptin) ||
-      !get(&major, cudaDevAttrComputeCapabilityMajor) ||
+      !get(&major, cudaDevAttrComputeCapabilityMajor) || !get(&clock, cudaDevAttrClockRate) ||
+      !get(&memory_clock, cudaDevAttrMemoryClockRate) ||
+      !get(&bus_bits, cudaDevAttrGlobalMemoryBusWidth) ||
       !get(&clusters, cudaDevAttrClusterLaunch) ||
       !check(cudaFuncGetAttributes(&built, probe_kernel), "load the kernels", error)) {
     return false;
@@ -41,6 +44,8 @@ bool query_limits(int device, fo_limits* limits, fo_error* error) {
   // What counts is the card that the code was written for, which may be older than this one.
   const bool hopper_code = built.ptxVersion >= 90;
   limits->has_workspace = true;
+  const int64_t bandwidth = int64_t(memory_clock) * 2 * bus_bits / 8;  // two transfers a cycle
+  limits->bytes_a_cycle = int(bandwidth / fo_max(int64_t(clock) * limits->multiprocessors, 1));
   limits->runs_head = major == 9;
   limits->early_launch = hopper_code;
   limits->max_cluster = hopper_code && clusters ? largest_cluster(limits->shared_per_block) : 1;

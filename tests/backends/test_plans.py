@@ -22,10 +22,12 @@ class Limits(ctypes.Structure):
         ("has_workspace", ctypes.c_bool),
         ("early_launch", ctypes.c_bool),
         ("runs_head", ctypes.c_bool),
+        ("bytes_a_cycle", ctypes.c_int),
     )
 
 
-H100 = Limits(132, 228 * KIB, 227 * KIB, 16, True, True, True)
+H100 = Limits(132, 228 * KIB, 227 * KIB, 16, True, True, True, 12)
+H200 = Limits(132, 228 * KIB, 227 * KIB, 16, True, True, True, 18)
 A100 = Limits(108, 164 * KIB, 163 * KIB, 1, True, False)
 T4 = Limits(40, 64 * KIB, 64 * KIB, 1, True, False)
 
@@ -103,6 +105,14 @@ def test_hopper_holds_tall_columns_in_few_blocks(height):
         )
     assert plan["strategy"] == "panels" and plan["join"] != "grid"
     assert height / plan["splits"] / plan["lanes"] >= 12
+
+
+def test_faster_memory_reads_a_ragged_panel_twice_sooner():
+    joins = []
+    for limits in (H100, H200):
+        with planning_for(limits):
+            joins.append(plan_of(fusedops.softmax, (4001, 50_001), 0, torch.bfloat16)["join"])
+    assert joins == ["cluster", "grid"]
 
 
 @pytest.mark.parametrize("option", ["scale", "bias", "mask"])

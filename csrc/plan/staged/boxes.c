@@ -190,6 +190,21 @@ static choice choose(const shaping* s) {
   return chosen;
 }
 
+// Where groups fill a block's seats badly, the spare threads become lanes with too little to do.
+// A box of twice the seats is better then, if enough of them fit a multiprocessor.
+static bool try_groups(const shaping* s, choice chosen) {
+  if (!try_box(s, chosen, true)) return false;
+  if (chosen.splits != 1 || chosen.lanes == 1 || s->planner->request->lanes > 0 ||
+      2 * (int64_t)s->plan->lanes < 3 * chosen.lanes)
+    return true;
+  const fo_plan narrow = *s->plan;
+  chosen.lanes /= 2;
+  const int room =
+      s->planner->limits->shared_per_multiprocessor / FO_FEWEST_BOXES - FO_RESERVED_SHARED;
+  if (!try_box(s, chosen, true) || s->plan->shared_bytes > room) *s->plan = narrow;
+  return true;
+}
+
 static bool start_shaping(const fo_planner* planner, fo_plan* plan, shaping* s) {
   const fo_layout* layout = &planner->operands->layout;
   const int64_t length = fo_axis_length(planner);
@@ -223,7 +238,7 @@ bool fo_plan_staged(const fo_planner* planner, fo_plan* plan) {
   if (!start_shaping(planner, plan, &s)) return false;
   plan->strategy = FO_STAGED;
   const choice chosen = choose(&s);
-  return try_box(&s, chosen, true) || try_box(&s, chosen, false) || fo_give_up(plan);
+  return try_groups(&s, chosen) || try_box(&s, chosen, false) || fo_give_up(plan);
 }
 
 static bool has_vector_rows(const fo_planner* planner, int operand) {
@@ -257,9 +272,10 @@ bool fo_plan_whole_slices(const fo_planner* planner, fo_plan* plan) {
                                        : FO_SMALL_BLOCK);
   const int64_t spread =
       planner->operands->layout.slices / (plan->threads * resident_blocks(&s, 0));
-  const int64_t fitting =
-      fo_requested_or(planner->request->thread_bytes, FO_WHOLE_BOX_BYTES) / bytes;
-  const int64_t slices = fo_max(fo_min(fitting, spread), 1) * plan->threads;
+  const int64_t room = fo_requested_or(planner->request->thread_bytes, FO_WHOLE_BOX_BYTES);
+  // One short slice would not make up for a thread's set-up.
+  const int64_t fitting = fo_max(room / bytes, 3 * bytes <= 2 * room ? 2 : 1);
+  const int64_t slices = fo_clamp(spread, 1, fitting) * plan->threads;
   plan->staging.has_vector_rows = planner->inputs == 1 && has_vector_rows(planner, FO_INPUT) &&
                                   (!planner->maps || has_vector_rows(planner, FO_OUTPUT));
   return try_whole_slices(&s, slices, s.groups) || try_whole_slices(&s, slices, 1) ||
