@@ -87,7 +87,9 @@ static bool plan_without_teams(const fo_token_job* job, const fo_planner* planne
       across && fo_suits_panels(planner) && classes * itemsize > FO_LONGEST_SHORT_TOKEN;
   if (try_strategy(job, planner, FO_PACKED, plan)) return true;
   if (suits_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
-  const bool is_awkward = across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN ||
+  const int64_t bytes = classes * itemsize;
+  const bool is_mostly_edges = bytes % FO_VECTOR_BYTES != 0 && bytes <= FO_LONGEST_WHOLE_TOKEN;
+  const bool is_awkward = across || bytes < FO_SHORTEST_SHARED_TOKEN || is_mostly_edges ||
                           (fo_smooths_over_weights(job) && !has_weights_in_step(job, planner));
   return is_awkward && layout->slices >= FO_STAGED_SLICES &&
          try_strategy(job, planner, FO_STAGED, plan);

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..timing import Call, host_medians, replay_median
+from ..timing import Call, device_time, host_medians, replay_median
 from .cases import Case, Form, case_of
 from .draws import Draw
 
@@ -32,12 +32,22 @@ class Outcome:
 @dataclass
 class Bench:
     device: str
-    clock: Callable[[Sequence[Call]], list[float]]  # for our call, and then any peers'
+    # For our call and then any peers', given whether those wait for the device.
+    clock: Callable[[Sequence[Call], bool], list[float]]
     bytes_a_microsecond: float
 
 
-def replay_medians(calls: Sequence[Call]) -> list[float]:
-    return [replay_median(calls[0]), *(replay_median(each, 1, 1) for each in calls[1:])]
+def replay_medians(calls: Sequence[Call], peers_wait: bool) -> list[float]:
+    """A graph can't capture a call that waits."""
+    peers = (
+        device_time(each, 1) if peers_wait else replay_median(each, 1, 1) for each in calls[1:]
+    )
+    return [replay_median(calls[0]), *peers]
+
+
+def pytorch_waits(draw: Draw) -> bool:
+    """For a smoothed mean, it selects the weights of the targets that count."""
+    return {"weight", "label_smoothing"} <= set(draw.options)
 
 
 def bench_on(device: str, least_bytes: float) -> Bench:
@@ -50,7 +60,8 @@ def bench_on(device: str, least_bytes: float) -> Bench:
     copy = partial(torch.neg, source, out=torch.empty_like(source))
     if device == "cuda":
         return Bench(device, replay_medians, 2 * source.nbytes / replay_median(copy, 10, 5))
-    return Bench(device, host_medians, 2 * source.nbytes / host_medians([copy], 25)[0])
+    speed = 2 * source.nbytes / host_medians([copy], 25)[0]
+    return Bench(device, lambda calls, _: host_medians(calls), speed)
 
 
 def excess(got: Tensor, want: Tensor, is_gradient: bool, dtype: torch.dtype) -> Tensor:
@@ -121,7 +132,9 @@ def fill(outcome: Outcome, draw: Draw, bench: Bench, with_peers: bool) -> None:
     outcome.fault, outcome.floor_us = fault_in(case, got, upstream), floor
     del got
     forms = [case.ours, case.pytorch] if with_peers else [case.ours]
-    times = bench.clock([call_of(form, case.leaves, upstream) for form in forms])
+    times = bench.clock(
+        [call_of(form, case.leaves, upstream) for form in forms], pytorch_waits(draw)
+    )
     outcome.fusedops = times[0] / floor
     outcome.pytorch = times[1] / floor if with_peers else None
 
