@@ -113,10 +113,8 @@ bool fo_plan_packed(const fo_planner* planner, fo_plan* plan) {
   const int64_t groups =
       fo_min(rounds * round, planner->limits->shared_per_block / 2 / group_bytes);
   // A block's run of each operand must be whole vectors.
-  const int64_t step =
-      (packing->transposes ? fo_input_itemsize(planner) : fo_slice_bytes(planner) * inner) |
-      FO_VECTOR_BYTES;
-  const int64_t multiple = FO_VECTOR_BYTES / (step & -step);
+  const int64_t multiple = fo_vector_period(packing->transposes ? fo_input_itemsize(planner)
+                                                                : fo_slice_bytes(planner) * inner);
   packing->groups = (int)(fo_max(groups / multiple, 1) * multiple);
   int64_t used = packing->groups * fo_slice_bytes(planner) * inner * planner->inputs;
   if (packing->transposes) {

@@ -259,14 +259,14 @@ static void stream(const sizing* s) {
 bool fo_plan_panels(const fo_planner* planner, fo_plan* plan) {
   const fo_layout* layout = &planner->operands->layout;
   const int width = FO_VECTOR_BYTES / (int)fo_input_itemsize(planner);
-  const int64_t stride = layout->reduced[0].stride[FO_INPUT] | FO_VECTOR_BYTES;
+  const int64_t stride = layout->reduced[0].stride[FO_INPUT];
   const sizing s = {
       .planner = planner,
       .plan = plan,
       .length = fo_axis_length(planner),
       .columns = layout->kept[0].size,
       .width = width,
-      .period = transposes(planner) ? width : FO_VECTOR_BYTES / (int)(stride & -stride),
+      .period = transposes(planner) ? width : fo_vector_period(stride),
       .shifted =
           fo_start_bits(planner, &layout->kept[0], FO_INPUT, FO_NO_OPERAND) % FO_VECTOR_BYTES != 0,
   };

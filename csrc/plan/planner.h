@@ -49,6 +49,12 @@ static inline int64_t fo_slice_bytes(const fo_planner* planner) {
   return fo_axis_length(planner) * fo_input_itemsize(planner);
 }
 
+// The fewest steps of this many bytes that make whole vectors.
+static inline int fo_vector_period(int64_t step) {
+  step |= FO_VECTOR_BYTES;
+  return FO_VECTOR_BYTES / (int)(step & -step);
+}
+
 static inline int64_t fo_requested_or(int requested, int64_t otherwise) {
   return requested > 0 ? requested : otherwise;
 }
