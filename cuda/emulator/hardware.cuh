@@ -68,6 +68,7 @@ inline void set_bits(uint64_t* global, uint64_t bits) { *global |= bits; }
 
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __clz(int value) { return __builtin_clz(value); }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return uint64_t(__uint128_t(a) * b >> 64); }
 
 inline float exp2_approx(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float log2_approx(float x) { return std::log2(x); }

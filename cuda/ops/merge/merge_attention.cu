@@ -43,6 +43,7 @@ bool start(const fo_merge_job& job, const fo_merge_plan& plan, const fo_launch& 
                          plan.rows_a_block,
                          fo_floor_log2(plan.threads / plan.part_lanes),
                          uint32_t(fo_ceil_div(1 << 16, plan.head_lanes)),
+                         job.ndim > 1 ? UINT64_MAX / uint64_t(job.table[0]) : 0,
                          plan.aligned,
                          job.in_place,
                          Real(job.log2_base),

@@ -13,6 +13,7 @@ struct MergeParams {
   int head_lanes, part_lanes, splits, rows_a_block;
   int slot_bits;           // log2 of the threads that have the same part lane
   uint32_t lanes_inverse;  // slot * this >> 16 is slot / head_lanes
+  uint64_t line_inverse;   // the largest number over the size of the rows' innermost dim
   bool aligned, in_place;
   Real log2_base;
   fo_states inputs, merged, gradients;
@@ -68,14 +69,22 @@ class MergeRow {
 
   FO_DEVICE Offsets offsets(int layout) const {
     Offsets total = {0, 0};
-    uint64_t index = row_;
-    FO_NO_UNROLL for (int d = 0; d < p_.ndim; ++d) {
-      const uint64_t outer = d + 1 < p_.ndim ? index / uint64_t(word(d)) : 0;
-      const int64_t along = index - outer * word(d);
-      total.values += along * word(layout + FO_ROW_STRIDES + 2 * d);
-      total.lse += along * word(layout + FO_ROW_STRIDES + 2 * d + 1);
+    const auto step = [&](int d, int64_t count) {
+      total.values += count * word(layout + FO_ROW_STRIDES + 2 * d);
+      total.lse += count * word(layout + FO_ROW_STRIDES + 2 * d + 1);
+    };
+    if (p_.ndim <= 1) {
+      if (p_.ndim == 1) step(0, row_);
+      return total;
+    }
+    uint64_t index = line();
+    step(0, row_ - index * word(0));
+    FO_NO_UNROLL for (int d = 1; d + 1 < p_.ndim; ++d) {
+      const uint64_t outer = index / uint64_t(word(d));
+      step(d, index - outer * word(d));
       index = outer;
     }
+    step(p_.ndim - 1, index);
     return total;
   }
 
@@ -155,6 +164,12 @@ class MergeRow {
  private:
   FO_DEVICE int64_t word(int index) const {
     return !kUniform && p_.spilled ? p_.spilled[index] : p_.table[index];
+  }
+
+  // The row over the size of its innermost dim. With few parts, a division's latency would show.
+  FO_DEVICE uint64_t line() const {
+    const uint64_t size = word(0), at_most_one_short = __umul64hi(row_, p_.line_inverse);
+    return at_most_one_short + (row_ - at_most_one_short * size >= size);
   }
 
   FO_DEVICE Place place(const fo_states& states, int state, Offsets row) const {
