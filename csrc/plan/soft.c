@@ -98,14 +98,26 @@ static int64_t lanes_of_many_tokens(const fo_soft_job* job, const fo_plan* plan,
   return fo_max(fo_min(fo_floor_pow2(packs / each), most), fo_min(fewest, fo_ceil_pow2(packs)));
 }
 
+static int64_t lanes_for_several_joins(const fo_planner* planner, const fo_plan* plan,
+                                       int64_t lanes) {
+  const int64_t most =
+      plan->access == FO_VECTOR ? FO_MOST_PLAIN_HEAD_SOFT_LANES : FO_MOST_HEAD_SOFT_LANES;
+  const int64_t enough = (int64_t)planner->limits->multiprocessors * FO_HEAD_SOFT_THREADS_TO_FILL;
+  while (lanes > most && plan->units * lanes / 2 >= enough) lanes /= 2;
+  return lanes;
+}
+
 static void size_rows(const fo_soft_job* job, const fo_planner* planner, const fo_plan* plan,
                       fo_plan_request* wanted) {
   const int64_t packs = fo_ceil_div(fo_axis_length(planner), FO_SOFT_PACK);
   const int64_t full_chip = (int64_t)planner->limits->multiprocessors * FO_THREADS_TO_FILL;
   int64_t lanes = lanes_of_many_tokens(job, plan, packs);
   while (plan->units * lanes < full_chip && lanes < packs) lanes *= 2;
+  const bool fills = plan->units * lanes >= full_chip;
+  if (job->extras.measures && job->extras.differentiates)
+    lanes = lanes_for_several_joins(planner, plan, lanes);
   wanted->lanes = (int)fo_requested_or(wanted->lanes, fo_min(lanes, plan->threads));
-  if (plan->units * lanes >= full_chip && lanes <= (int64_t)plan->threads * FO_PORTABLE_CLUSTER)
+  if (fills && lanes <= (int64_t)plan->threads * FO_PORTABLE_CLUSTER)
     wanted->splits = (int)fo_requested_or(wanted->splits, fo_ceil_div(lanes, plan->threads));
 }
 

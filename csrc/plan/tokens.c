@@ -74,6 +74,15 @@ static bool try_strategy(const fo_token_job* job, const fo_planner* planner, int
   return strategy == FO_STAGED && fo_plan_staged(planner, plan);
 }
 
+// Of a row that a team would have to peel.
+static bool is_mostly_edges(const fo_planner* planner) {
+  const int64_t bytes = fo_slice_bytes(planner);
+  const int64_t longest = planner->maps                     ? FO_LONGEST_STAGED_RAGGED_GRADIENT
+                          : fo_input_itemsize(planner) == 2 ? FO_LONGEST_STAGED_RAGGED_HALVES
+                                                            : FO_LONGEST_WHOLE_TOKEN;
+  return bytes % FO_VECTOR_BYTES != 0 && bytes <= longest;
+}
+
 // Returns false if teams suit the job best.
 static bool plan_without_teams(const fo_token_job* job, const fo_planner* planner, fo_plan* plan) {
   if (planner->request->strategy)
@@ -87,9 +96,8 @@ static bool plan_without_teams(const fo_token_job* job, const fo_planner* planne
       across && fo_suits_panels(planner) && classes * itemsize > FO_LONGEST_SHORT_TOKEN;
   if (try_strategy(job, planner, FO_PACKED, plan)) return true;
   if (suits_panels && try_strategy(job, planner, FO_PANELS, plan)) return true;
-  const int64_t bytes = classes * itemsize;
-  const bool is_mostly_edges = bytes % FO_VECTOR_BYTES != 0 && bytes <= FO_LONGEST_WHOLE_TOKEN;
-  const bool is_awkward = across || bytes < FO_SHORTEST_SHARED_TOKEN || is_mostly_edges ||
+  const bool is_awkward = across || classes * itemsize < FO_SHORTEST_SHARED_TOKEN ||
+                          is_mostly_edges(planner) ||
                           (fo_smooths_over_weights(job) && !has_weights_in_step(job, planner));
   return is_awkward && layout->slices >= FO_STAGED_SLICES &&
          try_strategy(job, planner, FO_STAGED, plan);

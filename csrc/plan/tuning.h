@@ -71,6 +71,10 @@ enum {
   // in forward a team is slower still, if it peels them or they have 16 bits.
   FO_LONGEST_WHOLE_TOKEN = 448,
   FO_LONGEST_WHOLE_SUMMED_TOKEN = 900,
+  // Ragged rows of logits go faster by boxes up to these lengths: in backward, and in forward if
+  // they have 16 bits.
+  FO_LONGEST_STAGED_RAGGED_GRADIENT = 320,
+  FO_LONGEST_STAGED_RAGGED_HALVES = 700,
   // Up to this many bytes, a token's stats cost more to save than to make again.
   FO_LONGEST_SHORT_TOKEN = 128,
 };
@@ -289,6 +293,11 @@ enum {
   FO_SOFT_PACKS_TO_SUM = 32,
   FO_SOFT_PACKS_TO_WRITE = 18,
   FO_MOST_SOFT_WRITERS = 1024,
+  // Under a head, one kernel takes the loss and the gradient, and its blocks wait at several joins.
+  // That costs more than a short last wave, so teams stay small while they give one wave.
+  FO_MOST_HEAD_SOFT_LANES = 256,
+  FO_MOST_PLAIN_HEAD_SOFT_LANES = 512,
+  FO_HEAD_SOFT_THREADS_TO_FILL = 768,
   // Across memory, a thread takes whole tokens of up to this many bytes in both inputs.
   FO_LONGEST_WHOLE_SOFT_COLUMN = 1024,
 };

@@ -139,3 +139,20 @@ def test_a_refused_launch_is_planned_again_without_waiting_blocks():
     with planning_for(H100, accepts=lambda plan: plan["join"] != "cluster"):
         for shape in [(8, 128_256), (600, 128_256), (1, 10_000_000)]:
             assert plan_of(fusedops.softmax, shape, 1)["join"] != "cluster"
+
+
+@pytest.mark.parametrize(
+    ("classes", "dtype", "forward", "backward"),
+    [
+        (114, torch.bfloat16, "staged", "staged"),
+        (310, torch.bfloat16, "staged", "rows"),
+        (155, torch.float32, "rows", "rows"),
+    ],
+)
+def test_each_pass_stages_ragged_logits_up_to_its_own_length(classes, dtype, forward, backward):
+    logits = torch.empty(100_000, classes, dtype=dtype, requires_grad=True)
+    with planning_for(H200):
+        stats = fusedops.token_logprobs(logits, torch.zeros(100_000, dtype=torch.int64))
+        assert _plans.last()["strategy"] == forward
+        stats.logprobs.sum().backward()
+        assert _plans.last()["strategy"] == backward
