@@ -51,9 +51,12 @@ liger = partial(
     ["softcap", "label_smoothing"],
 )
 cce = partial(from_loss, "cut_cross_entropy.linear_cross_entropy", ["softcap"])
+quack = partial(named, "quack.linear_cross_entropy.chunked_linear_cross_entropy")
 FORMULAS = Peer(loss_formula, logprobs_formula, ["softcap", "label_smoothing", "indices"])
 PEERS = {
-    "QuACK": Peer(named("quack.linear_cross_entropy.chunked_linear_cross_entropy"), None, []),
+    "QuACK": Peer(quack(), None, []),
+    # Its default chunk is 4096 tokens, and it fails where the hidden size is the same.
+    "QuACK+": Peer(quack(chunk_size=8192), None, []),
     "Liger": liger(),
     "Liger+": liger(chunk_mem_const=16),
     "TRL": Peer(trl_loss, trl_logprobs, ["softcap", "indices"]),

@@ -17,6 +17,7 @@ PACKAGES = {
     "compile": "torch",
     "compile+": "torch",
     "QuACK": "quack",
+    "QuACK+": "quack",
     "Liger": "liger_kernel",
     "Liger+": "liger_kernel",
     "TRL": "trl",
