@@ -78,13 +78,21 @@ static bool has_few_waves(const sizing* s) {
          tiles_a_thread(s, FO_SMALL_BLOCK) >= FO_ROW_TILES_TO_REDUCE;
 }
 
+// The fewest lanes whose loads are long enough runs.
+static int64_t lanes_for_runs(const sizing* s) {
+  const fo_plan* plan = s->plan;
+  const int64_t lanes = FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_VECTOR_LANES
+                        : plan->spacing == 1           ? FO_FEWEST_GENERAL_PACK_LANES
+                                                       : FO_FEWEST_SCALAR_LANES;
+  if (plan->access != FO_WIDE) return fo_min(fo_ceil_pow2(s->steps), lanes);
+  const int64_t each = s->planner->maps ? FO_FEWEST_WIDE_TO_MAP : FO_FEWEST_WIDE_TO_REDUCE;
+  return fo_min(fo_floor_pow2(fo_axis_length(s->planner) / each), lanes);
+}
+
 static int64_t row_lanes(const sizing* s) {
   const fo_plan* plan = s->plan;
   const int64_t tiles = tiles_a_thread(s, 1);
-  const int64_t for_runs = FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_VECTOR_LANES
-                           : plan->spacing == 1           ? FO_FEWEST_GENERAL_PACK_LANES
-                                                          : FO_FEWEST_SCALAR_LANES;
-  const int64_t fewest = fo_min(fo_ceil_pow2(s->steps), for_runs);
+  const int64_t fewest = lanes_for_runs(s);
   int64_t each = s->two_passes ? FO_FEWEST_GENERAL_TILES_HELD : FO_FEWEST_GENERAL_TILES;
   const bool is_busy = plan->access == FO_BIASED && s->two_passes && tiles >= FO_SMALLEST_BLOCK &&
                        (plan->reserve > 0 || fo_input_itemsize(s->planner) == 2);
@@ -104,7 +112,8 @@ static int64_t row_lanes(const sizing* s) {
   const int64_t to_reduce =
       FO_MOVES_VECTORS(plan->access) ? FO_FEWEST_LANES_TO_REDUCE * (1 + is_lean) : FO_WARP;
   if (!s->planner->maps && lanes > to_reduce) {
-    lanes = fo_max(fo_floor_pow2(tiles / FO_ROW_TILES_TO_REDUCE), to_reduce);
+    each = plan->access == FO_WIDE ? FO_WIDE_ROW_TILES_TO_REDUCE : FO_ROW_TILES_TO_REDUCE;
+    lanes = fo_max(fo_floor_pow2(tiles / each), to_reduce);
   }
   if (has_few_waves(s)) {
     // One wave of smaller teams beats a second that is mostly empty. The first holds an eighth
@@ -190,7 +199,8 @@ static void choose_splits(const sizing* s) {
   const int64_t to_hold = s->two_passes ? blocks_to_hold(s, tiles) : 1;
   const int64_t blocks = unit_blocks(plan);
   const int64_t to_fill = fo_min(resident_blocks(s) / blocks, tiles);
-  const int64_t clustered = (int64_t)limits->multiprocessors * FO_CLUSTERED_BLOCKS_A_MULTIPROCESSOR;
+  const int64_t clustered = (int64_t)limits->multiprocessors *
+                            (plan->access == FO_WIDE ? 1 : FO_CLUSTERED_BLOCKS_A_MULTIPROCESSOR);
   const int64_t cluster_fill =
       fo_floor_pow2(fo_clamp(to_fill, 1, fo_min(clustered / blocks, limits->max_cluster)));
   int64_t cluster = fo_max(cluster_fill, to_hold);

@@ -47,6 +47,7 @@ enum {
   FO_SMALLEST_BOX_BYTES = 12 << 10,
   // A shorter row leaves a team little but the edges that it peels.
   FO_SHORTEST_PEELED_ROW = 64,
+  FO_SHORTEST_PEELED_BIASED_BYTES = 352,
   FO_SHORTEST_BYTES_OUT_OF_STEP = 768,  // with its mask or its bias
   // From here on the general tile beats a box, and from the second if its packs are aligned.
   FO_SHORTEST_GENERAL_ROW = 200,
@@ -192,11 +193,16 @@ enum {
   FO_FEWEST_VECTOR_LANES = 4,
   FO_FEWEST_SCALAR_LANES = 8,
   FO_FEWEST_GENERAL_PACK_LANES = 2,  // which are bound by their instructions
+  // In fp64 a lane's own exponentials and shuffles cost more than short runs, so it takes this many
+  // elements first.
+  FO_FEWEST_WIDE_TO_MAP = 8,
+  FO_FEWEST_WIDE_TO_REDUCE = 32,
   FO_FEWEST_LANES_TO_REDUCE = 8,
   // Fewer can't peel up to a cache line, and their writes end within sectors.
   FO_FEWEST_PEELING_WRITERS = 16,
   // Beyond these, a thread's work is shared out: to more warps in rows, or more lanes in columns.
   FO_ROW_TILES_TO_REDUCE = 8,
+  FO_WIDE_ROW_TILES_TO_REDUCE = 32,
   FO_COLUMN_TILES_TO_REDUCE = 64,
   FO_COLUMN_BYTES_TO_HOLD = 256,
   // Single elements keep a multiprocessor waiting, so a last, thin wave of long blocks costs more.
@@ -216,7 +222,8 @@ enum {
   FO_IDLE_PART_OF_A_THIN_WAVE = 6,
   // Of small blocks: with fewer, large ones would end thinly.
   FO_FEW_WAVES = 3,
-  // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half.
+  // Clusters pack badly: a wave of them that should just fit runs as two. So they fill only half,
+  // which in fp64 is one block.
   FO_CLUSTERED_BLOCKS_A_MULTIPROCESSOR = 2,
   // On logits, clusters of this size pack worse still, and take 6% longer than those of one more.
   FO_AWKWARD_CLUSTER = 3,

@@ -15,7 +15,26 @@ namespace fo {
 
 // The maximum is subtracted before this scales by log2(e). In one FMA, -1e10 would overflow.
 FO_DEVICE float exponential(float x) { return exp2_approx(x * 1.4426950408889634F); }
-FO_DEVICE double exponential(double x) { return exp(x); }
+
+// Within 2 ulp. The library's exp branches, so a thread's exponentials would wait for each other.
+FO_DEVICE double exponential(double x) {
+  constexpr double kRounder = 0x1.8p52;
+  // Of (exp(r) - 1 - r) / r^2, a Chebyshev fit.
+  constexpr double kTerms[] = {0x1.af38a9b0ec855p-26, 0x1.289185613a3d6p-22, 0x1.71de0dae63bb3p-19,
+                               0x1.a019b90d2ae7ap-16, 0x1.a01a01a7c41d5p-13, 0x1.6c16c1788bd90p-10,
+                               0x1.11111111109b3p-7,  0x1.5555555553d63p-5,  0x1.5555555555556p-3,
+                               0x1.0000000000001p-1};
+  if (fabs(x) > 750) x = copysign(750.0, x);
+  const double rounded = fma(x, 0x1.71547652b82fep0, kRounder);
+  const double whole = rounded - kRounder;
+  const double r = fma(whole, -0x1.abc9e3b39803fp-56, fma(whole, -0x1.62e42fefa39efp-1, x));
+  double series = kTerms[0];
+  FO_UNROLL for (int k = 1; k < 10; ++k) series = fma(series, r, kTerms[k]);
+  // In two factors, so that the result may be subnormal or overflow.
+  const int power = int(same_bits<uint64_t>(rounded));
+  const auto two_to = [](unsigned n) { return same_bits<double>(uint64_t(n + 1023) << 52); };
+  return fma(fma(series, r, 1.0), r, 1.0) * two_to(power >> 1) * two_to(power - (power >> 1));
+}
 
 struct Exponential {
   template <class Real>

@@ -1,5 +1,7 @@
 """The accuracy that the docs promise, on ordinary input."""
 
+import math
+
 import pytest
 import torch
 from inputs import random
@@ -43,6 +45,14 @@ def test_error_is_within_twice_pytorchs_or_4_ulp(device, name, shape, dim, dtype
         ulp = torch.finfo(dtype).eps * largest.log2().floor().exp2()
         allowed = (4 * ulp).clamp(min=2 * (exact(their) - truth).abs().max())
         assert ((exact(our) - truth).abs() <= allowed).all()
+
+
+def test_float64_terms_are_within_2_ulp_down_to_subnormals(kernel_device):
+    """Beside a 0, a term below the rounding of 1 is the whole result."""
+    gaps = torch.cat([torch.linspace(-760, -40, 4001).double(), torch.tensor([-1e30, -torch.inf])])
+    x = torch.stack([torch.zeros_like(gaps), gaps]).to(kernel_device)
+    expected = torch.tensor([math.exp(gap) for gap in gaps.tolist()], dtype=torch.float64)
+    torch.testing.assert_close(fusedops.logsumexp(x, 0).cpu(), expected, rtol=2**-51, atol=5e-324)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
