@@ -42,7 +42,9 @@ def test_against_scipy(race: Race, call: str, shape: tuple[int, ...], dtype: str
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_broadcast", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((8192, 16384), 1), ((8192, 16384), 0), ((1 << 21, 64), 1)], ids=str
+    ("shape", "axis"),
+    [((8192, 16384), 1), ((8192, 16384), 0), ((1 << 21, 64), 1), ((1 << 22, 21), 1)],
+    ids=str,
 )
 def test_weights_on_a_gpu(
     race: Race,

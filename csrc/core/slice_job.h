@@ -17,8 +17,9 @@ enum {
   FO_SLICE_OPERANDS,
 };
 
-// An operator that weighs is no gradient. Places of their own would widen every kernel's arguments.
-enum { FO_WEIGHTS = FO_SECOND_INPUT, FO_SIGNS = FO_FACTOR };
+// An operator that weighs has no bias and no factor. Its weights broadcast as a bias does, so on a
+// GPU they take the same plans and tiles.
+enum { FO_WEIGHTS = FO_BIAS, FO_SIGNS = FO_FACTOR };
 
 typedef struct {
   fo_slice_operator op;

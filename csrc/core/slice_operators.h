@@ -32,11 +32,9 @@ typedef struct {
   // What it writes for a masked element, in place of 0.
   bool masks_to_minus_infinity;
   // It reads the input and a weight for each element in place of the scores, and may be given room
-  // for each slice's sign. On a GPU it has only the strategies with teams.
+  // for each slice's sign.
   bool weighs;
 } fo_slice_operator;
-
-#define FO_HAS_SECOND_INPUT(op) ((op).from_result || (op).weighs)
 
 #define FO_DESCRIBE_SLICE_OPERATOR(...) FO_DESCRIBE(fo_slice_operator, __VA_ARGS__)
 FO_SLICE_OPERATORS(FO_DESCRIBE_SLICE_OPERATOR)

@@ -73,13 +73,14 @@ static bool has_aligned_packs(const fo_planner* planner, const fo_dim* along, in
          (fo_start_bits(planner, along, operand, FO_NO_OPERAND) & (uint64_t)(bytes - 1)) == 0;
 }
 
-// Whether the streams are all dense and reach a 16-byte boundary at the same elements.
+bool fo_is_in_step(const fo_planner* planner, const fo_dim* along, int operand) {
+  return fo_is_dense_along(planner, along, operand) &&
+         fo_start_bits(planner, along, operand, FO_INPUT) % FO_VECTOR_BYTES == 0;
+}
+
 static bool streams_are_in_step(const fo_planner* planner, const fo_dim* along) {
-  const fo_operands* operands = planner->operands;
   for (int stream = 0; stream < stream_count(planner); ++stream) {
-    if (!fo_has(operands, stream)) continue;
-    if (!fo_is_dense_along(planner, along, stream)) return false;
-    if (fo_start_bits(planner, along, stream, FO_INPUT) % FO_VECTOR_BYTES != 0) return false;
+    if (fo_has(planner->operands, stream) && !fo_is_in_step(planner, along, stream)) return false;
   }
   return true;
 }
@@ -131,7 +132,8 @@ static bool allows_scaled(const fo_planner* planner, const fo_dim* axis) {
   // The general tile sums 32 bits with a bias sooner than a bias can be realigned.
   if (planner->request->access == 0 && planner->bias != FO_NO_OPERAND && !planner->maps &&
       fo_input_itemsize(planner) > 2 &&
-      !has_aligned_packs(planner, axis, FO_INPUT, vector_width(operands))) {
+      !has_aligned_packs(planner, axis, FO_INPUT, vector_width(operands)) &&
+      !fo_is_in_step(planner, axis, planner->bias)) {
     return false;
   }
   if (planner->mask != FO_NO_OPERAND && !fo_is_dense_along(planner, axis, planner->mask))
@@ -164,8 +166,10 @@ void fo_plan_row_access(const fo_planner* planner, fo_plan* plan) {
   } else {
     neighbours = set_general_access(planner, axis, plan);
   }
-  // After a peeled head, an operand's own alignment says nothing.
+  // After a peeled head, an operand's own alignment says nothing, unless it is the input's.
   set_forms(planner, axis, neighbours && plan->peel == 0, plan);
+  if (plan->access == FO_BIASED && fo_is_in_step(planner, axis, planner->bias))
+    plan->form[planner->bias] = FO_CONTIGUOUS;
   if (FO_MOVES_VECTORS(plan->access) &&
       (is_out_of_step(plan, planner->mask) || is_out_of_step(plan, planner->bias))) {
     plan->peel = plan->reserve = plan->width;

@@ -89,6 +89,7 @@ static bool prefers_general_columns(const fo_planner* planner) {
     return fo_is_dense_along(planner, layout->kept, FO_OUTPUT) &&
            (length <= FO_LONGEST_GENERAL_COLUMN || (planner->sums && length > FO_LONGEST_HELD_BOX));
   }
+  if (planner->weighs) return true;
   // The general tile keeps up with a sum of 32 bits.
   return layout->segments > 1 || (fo_input_itemsize(planner) > 2 && !is_narrow(planner) &&
                                   length >= FO_SHORTEST_SUMMED_PANEL);
@@ -136,7 +137,9 @@ static bool prefers_rows(const fo_planner* planner) {
                (rows.spacing == 1 ? FO_SHORTEST_ALIGNED_GENERAL_ROW : FO_SHORTEST_GENERAL_ROW);
   }
   if (rows.reserve > 0) return fo_slice_bytes(planner) >= FO_SHORTEST_BYTES_OUT_OF_STEP;
-  return rows.peel == 0 || fo_axis_length(planner) >= FO_SHORTEST_PEELED_ROW;
+  if (rows.peel == 0) return true;
+  return rows.access == FO_BIASED ? fo_slice_bytes(planner) >= FO_SHORTEST_PEELED_BIASED_BYTES
+                                  : fo_axis_length(planner) >= FO_SHORTEST_PEELED_ROW;
 }
 
 void fo_rank_strategies(const fo_planner* planner, fo_strategy* ranking) {

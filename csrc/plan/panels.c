@@ -11,9 +11,7 @@ typedef struct {
 } sizing;
 
 static bool is_in_step(const fo_planner* planner, int stream) {
-  const fo_dim* line = &planner->operands->layout.kept[0];
-  return fo_is_dense_along(planner, line, stream) &&
-         fo_start_bits(planner, line, stream, FO_INPUT) % FO_VECTOR_BYTES == 0;
+  return fo_is_in_step(planner, planner->operands->layout.kept, stream);
 }
 
 static bool transposes(const fo_planner* planner) {

@@ -9,9 +9,10 @@
 // A job of any family, as far as its plan depends on it.
 typedef struct {
   const fo_operands* operands;
-  int inputs;  // streams that it reads
-  bool sums;   // a team sums each slice
-  bool maps;   // it writes a value for each element; after a sum, from the tiles that it has held
+  int inputs;   // streams that it reads
+  bool sums;    // a team sums each slice
+  bool maps;    // it writes a value for each element; after a sum, from the tiles that it has held
+  bool weighs;  // its bias holds weights, which cost a state more to absorb and to merge
   bool has_options;          // no plain tile serves it
   bool has_general_options;  // only the general ones do
   int mask, bias;            // the operands, or FO_NO_OPERAND
@@ -82,6 +83,9 @@ bool fo_is_dense_along(const fo_planner* planner, const fo_dim* along, int opera
 // The bits in which the start of a run along `along` can differ between `operand` and `other`,
 // or from zero if `other` is FO_NO_OPERAND.
 uint64_t fo_start_bits(const fo_planner* planner, const fo_dim* along, int operand, int other);
+// Whether an operand of the input's dtype is dense, and reaches a 16-byte boundary at the same
+// elements.
+bool fo_is_in_step(const fo_planner* planner, const fo_dim* along, int operand);
 bool fo_has_vector_columns(const fo_planner* planner);
 void fo_plan_row_access(const fo_planner* planner, fo_plan* plan);
 void fo_plan_column_access(const fo_planner* planner, fo_plan* plan);

@@ -99,36 +99,30 @@ static fo_planner start_planner(const fo_slice_job* job, const fo_limits* limits
   // A positive scale keeps the order of the elements, and leaves a masked one's -inf as it is.
   const bool has_tame_numbers = job->scale > 0 && isfinite(job->scale) && isfinite(job->factor);
   const bool has_bias = fo_has(operands, FO_BIAS);
-  const bool is_general =
-      !has_tame_numbers || fo_has(operands, FO_SCALE) || fo_has(operands, FO_FACTOR);
+  const bool is_general = !has_tame_numbers || fo_has(operands, FO_SCALE) ||
+                          (job->op.is_gradient && fo_has(operands, FO_FACTOR));
+  const int state_values = job->op.weighs ? 4 : 2;
+  const int state_bytes = (job->op.from_result ? 1 : state_values) * (int)sizeof(float);
   return (fo_planner){
       .operands = operands,
-      .inputs = 1 + FO_HAS_SECOND_INPUT(job->op),
+      .inputs = 1 + job->op.from_result,
       .sums = !fo_reads_stats(job),
       .maps = job->op.maps,
+      .weighs = job->op.weighs,
       .has_options = is_general || has_mask || has_bias || job->scale != 1 || job->factor != 1,
       .has_general_options = is_general,
       .mask = has_mask ? FO_MASK : FO_NO_OPERAND,
       .bias = has_bias ? FO_BIAS : FO_NO_OPERAND,
       .may_transpose = job->op.maps && !job->op.is_gradient,
-      .state_values = job->op.weighs ? 4 : 2,
-      .staged = ~(1U << FO_STATS | (job->op.maps ? 0 : 1U << FO_PER_SLICE)),
-      .staged_state_bytes = (job->op.from_result ? 1 : 2) * (int)sizeof(float),
-      .panel_state_bytes = (job->op.from_result ? 1 : 2) * (int)sizeof(float),
+      .state_values = state_values,
+      .staged = ~(1U << FO_STATS | (job->op.maps ? 0 : 1U << FO_PER_SLICE | 1U << FO_SIGNS)),
+      .staged_state_bytes = state_bytes,
+      .panel_state_bytes = state_bytes,
       .map_bytes = 2 * sizeof(float),
       .slice_places = job->op.maps && fo_has(operands, FO_PER_SLICE),
       .limits = limits,
       .request = request,
   };
-}
-
-// For an operator with few kernels: vector tiles along rows, and else the general ones.
-static void plan_only_teams(fo_planner planner, const fo_strategy* ranking, fo_plan* plan) {
-  int strategy = planner.request->strategy;
-  while (!FO_HAS_TEAMS(strategy)) strategy = (int)*ranking++;
-  planner.has_options = strategy == FO_COLUMNS || !fo_may_use(planner.request, FO_VECTOR);
-  planner.has_general_options = planner.has_options;
-  (void)try_strategy(&planner, strategy, plan);
 }
 
 bool fo_plan_slices(const fo_slice_job* job, const fo_limits* limits,
@@ -139,9 +133,7 @@ bool fo_plan_slices(const fo_slice_job* job, const fo_limits* limits,
   const fo_planner planner = start_planner(job, limits, request);
   fo_strategy ranking[FO_MOST_RANKED];
   fo_rank_strategies(&planner, ranking);
-  if (job->op.weighs) {
-    plan_only_teams(planner, ranking, plan);
-  } else if (!try_strategy(&planner, request->strategy, plan)) {
+  if (!try_strategy(&planner, request->strategy, plan)) {
     for (const fo_strategy* next = ranking; !try_strategy(&planner, *next, plan);) ++next;
   }
   return fo_finish_plan(&planner, plan, error);

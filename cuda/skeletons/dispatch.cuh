@@ -18,18 +18,16 @@ class Dispatch {
  public:
   static bool run(const fo_slice_job* job, const fo_plan* plan, const fo_launch* where,
                   fo_error* error) {
-    if constexpr (!Op::kHasOnlyTeams) {
-      if (plan->strategy == FO_STAGED) {
-        using Work = StagedSlices<Op>;
-        return launch_staged<Work>(Work::make_params(*job, *plan, *where), *plan, *where, error);
-      }
+    if (plan->strategy == FO_STAGED) {
+      using Work = StagedSlices<Op>;
+      return launch_staged<Work>(Work::make_params(*job, *plan, *where), *plan, *where, error);
     }
     const Dispatch dispatch = {*job, *plan, *where, error};
     if (plan->access == FO_WIDE) return dispatch.template general<double>();
     if (plan->access == FO_GENERAL) return dispatch.template general<float>();
     return with_packed_dtype(job->operands.dtype[FO_INPUT], [&](auto type) {
-      if constexpr (Op::kHasOnlyTeams) {
-        return dispatch.template team<Walk::kRows, VectorTile<Op, decltype(type)>>();
+      if constexpr (Op::kWeighs) {
+        return dispatch.template weighted<decltype(type)>();
       } else {
         return dispatch.template uniform<decltype(type)>();
       }
@@ -93,26 +91,45 @@ class Dispatch {
       if (plan.access == FO_VECTOR && plan.shifts)
         return start<registers_kernel<Op, ShiftedTile<Op, Vector>>>();
     }
-    if constexpr (kDepth <= FO_REGISTER_AXIS || !Op::kMaps) {
-      if (plan.access == FO_VECTOR) return start<registers_kernel<Op, Vector>>();
+    if constexpr (!Op::kWeighs) {
+      if constexpr (kDepth <= FO_REGISTER_AXIS || !Op::kMaps) {
+        if (plan.access == FO_VECTOR) return start<registers_kernel<Op, Vector>>();
+      }
+      if (!plan.shifts) return start<registers_kernel<Op, Scalar>>();
     }
     // Fewer of the long ones, which take long to compile.
     using Shifted = ScalarTile<Op, T, kDepth <= FO_REGISTER_AXIS ? kDepth : (kDepth + 3) / 4 * 4>;
-    if (plan.shifts) return start<registers_kernel<Op, ShiftedTile<Op, Shifted>>>();
-    return start<registers_kernel<Op, Scalar>>();
+    return start<registers_kernel<Op, ShiftedTile<Op, Shifted>>>();
+  }
+
+  template <class T>
+  bool panels() const {
+    return launch_panels<PanelSlices<Op, T>>(make_params<float>(job, plan, where), plan, where,
+                                             error);
+  }
+
+  template <class T, bool kOptions>
+  bool packed() const {
+    return start<packed_kernel<Op, T, kOptions>>(
+        PackedParams{make_params<float>(job, plan, where), plan.packing});
+  }
+
+  // Weights take a bias's place, so only the kernels for a bias are compiled.
+  template <class T>
+  bool weighted() const {
+    if (plan.strategy == FO_PANELS) return panels<T>();
+    if (plan.strategy == FO_PACKED) return packed<T, true>();
+    if (plan.strategy == FO_REGISTERS) return registers<T>();
+    if (plan.strategy == FO_COLUMNS)
+      return team<Walk::kColumns, ShiftedTile<Op, ScalarTile<Op, T>>>();
+    return rows<BiasedTile, T>();
   }
 
   // For streams of one dtype.
   template <class T>
   bool uniform() const {
-    if (plan.strategy == FO_PANELS)
-      return launch_panels<PanelSlices<Op, T>>(make_params<float>(job, plan, where), plan, where,
-                                               error);
-    if (plan.strategy == FO_PACKED) {
-      const PackedParams params = {make_params<float>(job, plan, where), plan.packing};
-      return plan.shifts ? start<packed_kernel<Op, T, true>>(params)
-                         : start<packed_kernel<Op, T, false>>(params);
-    }
+    if (plan.strategy == FO_PANELS) return panels<T>();
+    if (plan.strategy == FO_PACKED) return plan.shifts ? packed<T, true>() : packed<T, false>();
     if (plan.access == FO_SINGLE) {
       if (plan.depth < FO_REGISTER_AXIS)
         return start<registers_kernel<Op, ScalarTile<Op, T, FO_REGISTER_AXIS / 2, 1>>>();

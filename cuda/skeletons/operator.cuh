@@ -9,13 +9,15 @@ namespace fo {
 // so that its traits are its descriptor's, and adds what check_operator lists.
 template <const fo_slice_operator& kOp>
 struct SliceOperator {
-  static constexpr int kInputs = 1 + FO_HAS_SECOND_INPUT(kOp);
-  static constexpr bool kHasOnlyTeams = kOp.weighs;
+  static constexpr int kInputs = 1 + kOp.from_result;
+  static constexpr bool kWeighs = kOp.weighs;
+  // That a batch gives for each element. Weights come by a bias's way, and stay apart as a second.
+  static constexpr int kValues = kInputs + kWeighs;
   static constexpr bool kMaps = kOp.maps;
   static constexpr bool kIsGradient = kOp.is_gradient;
   static constexpr bool kTransposes = kOp.maps && !kOp.is_gradient;  // see fo_planner
   static constexpr bool kReadsStats = kOp.maps && kOp.has_stats;
-  static constexpr Filler kFiller = kInputs == 2 ? Filler::kZero : Filler::kMinusInfinity;
+  static constexpr Filler kFiller = kValues == 2 ? Filler::kZero : Filler::kMinusInfinity;
   static constexpr float kMaskedResult = kOp.masks_to_minus_infinity ? -INFINITY : 0;
 
   // An operator may hide these two with its own. The first says that no tile need apply the factor

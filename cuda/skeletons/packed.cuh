@@ -43,15 +43,15 @@ struct PackedPortion {
   // Element `skipped` comes first, and those before it last.
   template <int kCount, bool kWhole, class State>
   FO_DEVICE void absorb_from(int from, State& state, int skipped = 0) const {
-    PlainBatch<Op::kInputs, kCount> batch;
+    PlainBatch<Op::kValues, kCount> batch;
     FO_UNROLL for (int i = 0; i < kCount; ++i) {
       const int place = from + i + skipped;
-      FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+      FO_UNROLL for (int input = 0; input < Op::kValues; ++input) {
         batch.values[input][i] = filler<float, Op::kFiller>();
         if (kWhole || from + i < count) {
           float& value = batch.values[input][i];
-          value = get(input, skipped > 0 && place == count ? 0 : place);
-          if constexpr (kOptions) value = shift(place).template kept_score<Op>(p, value);
+          value = get(input % Op::kInputs, skipped > 0 && place == count ? 0 : place);
+          if constexpr (kOptions) value = shift(place).template summed<Op>(p, input, value);
         }
       }
     }
@@ -175,8 +175,8 @@ FO_DEVICE bool take_tiny_rows(const PackedParams& p, const Cursor& start,
   const auto shift_at = [&](int i) { return i < kHeld ? held[i] : read_shift(i); };
   FO_NO_UNROLL for (int row = threadIdx.x; row < block.groups; row += blockDim.x) {
     char* const staged = shared_memory() + row * int(sizeof(Row));
-    PlainBatch<Op::kInputs, kLength> batch;
-    FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+    PlainBatch<Op::kValues, kLength> batch;
+    FO_UNROLL for (int input = 0; input < Op::kValues; ++input) {
       float* const values = batch.values[input];
       if (kOptions && block.across) {
         FO_UNROLL for (int i = 0; i < kLength; ++i) {
@@ -184,13 +184,14 @@ FO_DEVICE bool take_tiny_rows(const PackedParams& p, const Cursor& start,
         }
       } else {
         FO_UNROLL for (int i = 0; i < kLength; i += kWidth) {
-          const auto pack = load<Pack<T, kWidth>>(staged + input * block.input_gap + i * sizeof(T));
+          const auto pack =
+              load<Pack<T, kWidth>>(staged + input % Op::kInputs * block.input_gap + i * sizeof(T));
           FO_UNROLL for (int v = 0; v < kWidth; ++v) values[i + v] = pack[v];
         }
       }
       if constexpr (kOptions) {
         FO_UNROLL for (int i = 0; i < kLength; ++i) {
-          values[i] = shift_at(i).template kept_score<Op>(p, values[i]);
+          values[i] = shift_at(i).template summed<Op>(p, input, values[i]);
         }
       }
     }

@@ -124,13 +124,15 @@ struct PanelSlices {
       }
       release();
     };
-    if (!has_options(p)) {
-      panel.template sweep<kDeepest>(p, [&](auto depth, int, int slot, auto release) {
-        VectorTile<Op, T, decltype(depth)::value> tile;
-        read(tile, slot, release);
-        use(tile, ~0U);
-      });
-      return;
+    if constexpr (!Op::kWeighs) {
+      if (!has_options(p)) {
+        panel.template sweep<kDeepest>(p, [&](auto depth, int, int slot, auto release) {
+          VectorTile<Op, T, decltype(depth)::value> tile;
+          read(tile, slot, release);
+          use(tile, ~0U);
+        });
+        return;
+      }
     }
     const Cursor row = panel.own_row(p);
     panel.template sweep<kDeepest>(p, [&](auto depth, int first, int slot, auto release) {

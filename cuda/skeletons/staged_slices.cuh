@@ -33,16 +33,16 @@ class StagedSlices {
 
   FO_DEVICE void absorb(Walk& walk, StagedStates<State>& states) const {
     bool is_first = stage_.chunk() == stage_.first_chunk;
-    walk.template in_batches<8 / Op::kInputs>([&](auto depth) {
+    walk.template in_batches<8 / Op::kValues>([&](auto depth) {
       constexpr int kDepth = decltype(depth)::value;
-      StagedValues<kDepth> inputs[Op::kInputs];
+      StagedValues<kDepth> inputs[Op::kValues];
       read(walk, inputs);
       walk.template mask<kDepth>(FO_MASK, [&](int k, int s) {
         FO_UNROLL for (auto& values : inputs) values[k][s] = filler<float, Op::kFiller>();
       });
       const auto batch_of = [&](int s) {
-        PlainBatch<Op::kInputs, kDepth> batch;
-        FO_UNROLL for (int i = 0; i < Op::kInputs * kDepth; ++i) {
+        PlainBatch<Op::kValues, kDepth> batch;
+        FO_UNROLL for (int i = 0; i < Op::kValues * kDepth; ++i) {
           batch.values[i / kDepth][i % kDepth] = inputs[i / kDepth][i % kDepth][s];
         }
         return batch;
@@ -103,12 +103,15 @@ class StagedSlices {
 
   // With the general tile's roundings, since either may read the other's stats.
   template <int kDepth>
-  FO_DEVICE void read(const Walk& walk, StagedValues<kDepth> (&inputs)[Op::kInputs]) const {
+  FO_DEVICE void read(const Walk& walk, StagedValues<kDepth> (&inputs)[Op::kValues]) const {
     FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
       walk.template read<kDepth>(operand_of(input),
                                  [&](int k, int s, float value) { inputs[input][k][s] = value; });
     }
-    if constexpr (Op::kInputs == 1) {
+    if constexpr (Op::kWeighs) {
+      walk.template read_option<kDepth>(
+          FO_WEIGHTS, [&](int k, int s, float weight) { inputs[1][k][s] = weight; });
+    } else if constexpr (Op::kInputs == 1) {
       auto& z = inputs[0];
       if (p_.operand[FO_SCALE].data) {
         walk.template read_option<kDepth>(FO_SCALE, [&](int k, int s, float scale) {

@@ -52,7 +52,7 @@ struct RowEdges {
 // With a slice operator's arithmetic.
 template <class Op, class T, bool kHasOptions>
 struct SliceEdges : RowEdges<Op, T> {
-  PlainBatch<Op::kInputs, 2> scores;
+  PlainBatch<Op::kValues, 2> scores;
   uint32_t kept = 3;
 
   FO_DEVICE SliceEdges(const SliceParams<float>& p, const Cursor& row, int lane)
@@ -65,8 +65,9 @@ struct SliceEdges : RowEdges<Op, T> {
     this->for_each(p, row, lane, [&](int edge, int64_t offset) {
       const Shift shift = Shift::read(p, row, uint64_t(offset) / sizeof(T));
       if (shift.kept == 0) kept &= ~(1U << edge);
-      FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
-        scores.values[input][edge] = shift.kept_score<Op>(p, widen(this->items[input][edge]));
+      FO_UNROLL for (int input = 0; input < Op::kValues; ++input) {
+        const float element = widen(this->items[input % Op::kInputs][edge]);
+        scores.values[input][edge] = shift.summed<Op>(p, input, element);
       }
     });
   }
@@ -78,8 +79,8 @@ struct SliceEdges : RowEdges<Op, T> {
   template <class State>
   FO_DEVICE void add_to(const SliceParams<float>& p, State& state) const {
     if (p.peel == 0) return;
-    PlainBatch<Op::kInputs, 2> batch;
-    FO_UNROLL for (int i = 0; i < 2 * Op::kInputs; ++i) batch.values[i / 2][i % 2] =
+    PlainBatch<Op::kValues, 2> batch;
+    FO_UNROLL for (int i = 0; i < 2 * Op::kValues; ++i) batch.values[i / 2][i % 2] =
         get(i / 2, i % 2);
     state.absorb(batch);
   }

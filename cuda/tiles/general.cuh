@@ -17,7 +17,7 @@ struct GeneralTile {
   using Word = Pack<Real, 1>;
   using Values = Real[kDepth][kWidth];
 
-  Values items[Op::kInputs];
+  Values items[Op::kValues];
   uint32_t present, kept;
 
   template <class Visit>
@@ -48,7 +48,7 @@ struct GeneralTile {
 
   FO_DEVICE void find_kept(const SliceParams<Real>& p, const Cursor& cursor, int first) {
     kept = present;
-    if (p.operand[FO_MASK].data) {
+    if (!Op::kWeighs && p.operand[FO_MASK].data) {
       kept = read_mask<kDepth, kWidth>(p.operand[FO_MASK], pack_address(p, cursor, FO_MASK, first),
                                        present);
     }
@@ -78,11 +78,12 @@ struct GeneralTile {
     FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
       read(p, cursor, operand_of(input), first, items[input]);
     }
+    if constexpr (Op::kWeighs) read(p, cursor, FO_WEIGHTS, first, items[1]);
     find_kept(p, cursor, first);
-    if constexpr (Op::kInputs == 1) apply_scale_and_bias(p, cursor, first);
+    if constexpr (Op::kValues == 1) apply_scale_and_bias(p, cursor, first);
     if (kept == kAll) return;
     for_each([&](int k, int v) {
-      FO_UNROLL for (int input = 0; input < Op::kInputs; ++input) {
+      FO_UNROLL for (int input = 0; input < Op::kValues; ++input) {
         if (!has_bit(kept, k * kWidth + v)) items[input][k][v] = filler<Real, Op::kFiller>();
       }
     });

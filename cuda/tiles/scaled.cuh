@@ -134,7 +134,7 @@ struct BiasedTile : ScaledTile<Op, T, kDepth> {
   template <class P>
   FO_DEVICE void refresh(const P& p, const Cursor& cursor, int first) {
     load_beside(p, cursor, FO_BIAS, first, biases);
-    Base::refresh(p, cursor, first);
+    if constexpr (!Op::kWeighs) Base::refresh(p, cursor, first);
   }
 
   template <class P>
@@ -145,12 +145,13 @@ struct BiasedTile : ScaledTile<Op, T, kDepth> {
 
   // Or an infinite bias would make NaN of a hidden element.
   FO_DEVICE void hide_masked(const SliceParams<float>& p) {
-    if (!p.operand[FO_MASK].data) return;
+    if (Op::kWeighs || !p.operand[FO_MASK].data) return;
     Base::hide_masked(p);
     FO_UNROLL for (int k = 0; k < kDepth; ++k) biases[k] = this->masked(biases[k], k, {});
   }
 
-  FO_DEVICE float get(int, int k, int v) const {
+  FO_DEVICE float get(int input, int k, int v) const {
+    if constexpr (Op::kWeighs) return input == 0 ? this->items[0][k][v] : biases[k][v];
     return fma(this->items[0][k][v], this->scale, biases[k][v]);
   }
 

@@ -53,9 +53,10 @@ struct alignas(8) Shift {
     return Op::kInputs == 1 ? fma(element, p.scale, bias) : element;
   }
 
-  // For a sum.
+  // One of an element's values, for a sum.
   template <class Op>
-  FO_DEVICE float kept_score(const SliceParams<float>& p, float element) const {
+  FO_DEVICE float summed(const SliceParams<float>& p, int value, float element) const {
+    if constexpr (Op::kWeighs) return value == 0 ? element : bias;
     return or_else(score<Op>(p, element), filler<float, Op::kFiller>());
   }
 
@@ -120,6 +121,7 @@ struct ShiftedTile : Base {
   }
 
   FO_DEVICE float get(int input, int k, int v) const {
+    if constexpr (Op::kWeighs) return input == 0 ? Base::get(0, k, v) : shifts.bias[k];
     const float element = Base::get(input, k, v);
     return Op::kInputs == 1 ? fma(element, scale, shifts.bias[k]) : element;
   }

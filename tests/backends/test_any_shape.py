@@ -10,9 +10,10 @@ from inputs import random, relaid
 from option_oracle import check_options
 from oracle import DTYPES, OPERATORS, check
 from token_oracle import check_loss, check_stats, targets
+from weighted_oracle import check_weighted, draw_terms
 
 import fusedops
-from fusedops import _plans
+from fusedops import _plans, special
 
 pytestmark = pytest.mark.sanitize
 
@@ -61,8 +62,8 @@ def broadcast_shape(rng, shape):
 
 def spoil(rng, values):
     """Puts a few special values in."""
-    for special in rng.choices([-math.inf, -math.inf, math.inf, math.nan], k=3):
-        values.detach()[tuple(rng.randrange(size) for size in values.shape)] = special
+    for value in rng.choices([-math.inf, -math.inf, math.inf, math.nan], k=3):
+        values.detach()[tuple(rng.randrange(size) for size in values.shape)] = value
     return values
 
 
@@ -125,6 +126,27 @@ def test_slices_with_shared_options(kernel_device, strategy, seed):
             input = spoil(rng, input).detach()
         check(name, input, 1, **options)
         return lambda: getattr(fusedops, name)(input, 1, **options)
+
+    run_draws(strategy, seed, run_one)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "strategy", ["registers", "packed", "short_rows", "rows", "columns", "panels", "staged"]
+)
+def test_weights(kernel_device, strategy, seed):
+    def run_one(rng):
+        dtype = rng.choice(DTYPES[:3])
+        a = draw_suited(rng, strategy, dtype, kernel_device).detach()
+        shape = (a.shape[1], *[1] * (a.ndim - 2))
+        if rng.random() < (0.7 if strategy in ("rows", "columns", "staged") else 0.2):
+            shape = rng.choice([a.shape, broadcast_shape(rng, a.shape)])
+        kind = dtype if "rows" in strategy else rng.choice(DTYPES[:3])
+        _, b = draw_terms(kernel_device, shape, dtype=kind, trained=False)
+        b = relaid(b, offset=rng.choice([0, 0, 3]) if strategy != "short_rows" else 0)
+        a.masked_fill_(b == 0, math.nan)
+        check_weighted(a, b, 1)
+        return lambda: special.logsumexp(a, 1, b)
 
     run_draws(strategy, seed, run_one)
 

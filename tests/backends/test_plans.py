@@ -129,6 +129,30 @@ def test_an_option_along_the_slice_needs_no_general_tile(option, operator, lengt
     assert plan["access"] != "general" or (is_small and operator is fusedops.softmax and not dim)
 
 
+@pytest.mark.parametrize("length", [3, 8, 21, 64, 405, 4096])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_weights_along_the_slice_need_no_general_tile(length, dim):
+    shape = (40_001, length) if dim else (length, 40_001)
+    b = torch.ones((length,) if dim else (length, 1))
+    with planning_for(H200):
+        assert plan_of(fusedops.special.logsumexp, shape, dim, b=b)["access"] != "general"
+
+
+@pytest.mark.parametrize(("length", "lanes"), [(21, 1), (127, 2), (16_384, 64)])
+def test_a_lane_sums_many_float64_elements(length, lanes):
+    with planning_for(H200):
+        plan = plan_of(fusedops.logsumexp, ((1 << 26) // length, length), 1, torch.float64)
+    assert plan["lanes"] == lanes
+
+
+@pytest.mark.parametrize(("length", "strategy"), [(71, "staged"), (255, "rows")])
+def test_a_whole_bias_on_short_odd_rows_is_staged(length, strategy):
+    bias = torch.empty(40_000, length, dtype=torch.bfloat16)
+    with planning_for(H200):
+        plan = plan_of(fusedops.softmax, bias.shape, 1, bias.dtype, bias=bias)
+    assert plan["strategy"] == strategy
+
+
 def test_a_thin_last_wave_is_split():
     with planning_for(H100):
         plan = plan_of(fusedops.logsumexp, (640, 393_216), 1, torch.bfloat16)

@@ -104,6 +104,19 @@ def test_rows_at_each_alignment(kernel_device, offset):
             assert _plans.last()["access"] == "vector"
 
 
+@pytest.mark.parametrize("dtype", PLAIN_DTYPES, ids=str)
+@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize(("length", "offset"), [(5, 0), (101, 0), (104, 3), (1021, 1)])
+def test_bias_in_step_with_peeled_rows(kernel_device, length, offset, has_mask, dtype):
+    input, bias = (relaid(random((5, length), dtype, kernel_device), offset=offset) for _ in "ab")
+    mask = (torch.rand(length) < 0.8).to(kernel_device) if has_mask else None
+    with _plans.forced(strategy="rows"):
+        for name in OPERATORS:
+            check(name, input, 1, bias=bias.detach(), mask=mask)
+        fusedops.logsumexp(input, 1, bias=bias, mask=mask)
+        assert _plans.last()["access"] == "biased"
+
+
 @pytest.mark.parametrize("plan", [{}, *JOINS])
 @pytest.mark.parametrize(
     ("shape", "dims"), [((37, 3, 131), (0, 2)), ((300, 5, 2), (0, 2)), ((9, 4, 7, 40), (0, 2))]

@@ -54,7 +54,7 @@ INLINE void take_column(const unit_rows* rows, int column, int count, slice_stri
   ASSUME(count > 0 && count <= FO_MOST_ROWS);
   for (int row = 0; row < count; ++row) {
     x.values[row] = rows->values[row][column];
-    if (FO_HAS_SECOND_INPUT(TRAITS)) x.upstream[row] = rows->upstream[row][column];
+    if (HAS_SECOND_VALUE) x.upstream[row] = rows->upstream[row][column];
   }
 }
 

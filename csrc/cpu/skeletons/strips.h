@@ -19,8 +19,10 @@ typedef JOIN(lane, SUMS) slice_sums;
 // A constant, so every test of a trait is decided at compile time.
 #define TRAITS JOIN(JOIN(fo, OPERATOR), op)
 
+#define HAS_SECOND_VALUE (TRAITS.from_result || TRAITS.weighs)
+
 // What stands for an element that is masked out, or past the end of its slice.
-#define ABSENT (FO_HAS_SECOND_INPUT(TRAITS) ? 0 : -INFINITY)
+#define ABSENT (HAS_SECOND_VALUE ? 0 : -INFINITY)
 
 typedef struct {
   walk walk;
@@ -62,9 +64,12 @@ static void apply_options(const slice_walk* w, strip s, slice_strip x) {
 
 INLINE void load_slice_strip(const slice_walk* w, const strip* s, slice_strip x) {
   read_strip(&w->walk, s, FO_INPUT, x.values);
-  if (FO_HAS_SECOND_INPUT(TRAITS)) read_strip(&w->walk, s, FO_SECOND_INPUT, x.upstream);
-  if (w->scale != 1 || has(w, FO_SCALE) || has(w, FO_BIAS) || has(w, FO_MASK))
+  if (TRAITS.from_result) read_strip(&w->walk, s, FO_UPSTREAM, x.upstream);
+  if (TRAITS.weighs) {
+    read_strip(&w->walk, s, FO_WEIGHTS, x.upstream);
+  } else if (w->scale != 1 || has(w, FO_SCALE) || has(w, FO_BIAS) || has(w, FO_MASK)) {
     apply_options(w, *s, x);
+  }
   if (ABSENT != 0) fill_strip(s, x.values, ABSENT);
 }
 

@@ -10,7 +10,7 @@ _Static_assert(FO_SLICE_OPERANDS <= FO_MAX_OPERANDS, "raise FO_MAX_OPERANDS");
 static const fo_family FAMILY = {
     FO_SLICE_OPERANDS,
     7,
-    {FO_OUTPUT, FO_INPUT, FO_WEIGHTS, FO_BIAS, FO_SCALE, FO_MASK, FO_PER_SLICE}};
+    {FO_OUTPUT, FO_INPUT, FO_UPSTREAM, FO_BIAS, FO_SCALE, FO_MASK, FO_PER_SLICE}};
 
 static uint32_t per_slice_operands(const fo_slice_operator* op) {
   return 1U << FO_PER_SLICE | 1U << FO_STATS | (op->weighs ? 1U << FO_SIGNS : 0);

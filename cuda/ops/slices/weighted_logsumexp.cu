@@ -16,36 +16,40 @@ struct alignas(FO_VECTOR_BYTES) LeadRest {
     return max < top ? LeadRest{top, 0, (lead + rest) * exponential(max - top)} : *this;
   }
 
-  template <int kFirst, int kCount, class Batch>
-  FO_DEVICE void absorb_part(const Batch& batch) {
-    // A weight of 0 removes its element, even a NaN.
-    const auto value = [&](int i) { return batch.get(1, i) == 0 ? -INFINITY : batch.get(0, i); };
-    *this = against(fmin(fmax(max, fold<kCount, kFirst>(Larger(), value)), kHighest));
-    const Array<Real, 2> sums = fold<kCount, kFirst>(
-        [](Array<Real, 2> a, Array<Real, 2> b) {
-          return Array<Real, 2>{{a.item[0] + b.item[0], a.item[1] + b.item[1]}};
-        },
-        [&](int i) {
-          const Real weight = batch.get(1, i), gap = value(i) - max;
-          const Real term = weight * exponential(gap);
-          return Array<Real, 2>{{gap == 0 ? weight : 0, gap == 0 ? 0 : term}};
-        });
-    lead += sums.item[0];
-    rest += sums.item[1];
+  // For one with the same maximum.
+  FO_DEVICE LeadRest plus(const LeadRest& other) const {
+    return {other.max, lead + other.lead, rest + other.rest};
+  }
+
+  template <class Batch>
+  static FO_DEVICE LeadRest of(const Batch& batch) {
+    LeadRest state = empty();
+    state.template absorb<true>(batch);
+    return state;
   }
 
   // In parts, since a tile of 16 bits that is widened all at once spills registers.
-  template <int kFirst = 0, class Batch>
+  template <bool kIsEmpty = false, int kFirst = 0, class Batch>
   FO_DEVICE void absorb(const Batch& batch) {
-    constexpr int kCount = Batch::kCount > 16 ? 8 : Batch::kCount;
-    absorb_part<kFirst, kCount>(batch);
-    if constexpr (kFirst + kCount < Batch::kCount) absorb<kFirst + kCount>(batch);
+    constexpr int kEnd = Batch::kCount < kFirst + 16 ? Batch::kCount : kFirst + 16;
+    // A weight of 0 removes its element, even a NaN.
+    const auto value = [&](int i) { return batch.get(1, i) == 0 ? -INFINITY : batch.get(0, i); };
+    const Real top = fmin(fmax(max, fold<kEnd - kFirst, kFirst>(Larger(), value)), kHighest);
+    LeadRest part = {top, 0, 0};
+    FO_UNROLL for (int i = kFirst; i < kEnd; ++i) {
+      const Real weight = batch.get(1, i), gap = value(i) - top;
+      // Outside the choice, or each exponential of fp64 gets a branch.
+      const Real with_term = fma(weight, exponential(gap), part.rest);
+      part.lead = gap == 0 ? part.lead + weight : part.lead;
+      part.rest = gap == 0 ? part.rest : with_term;
+    }
+    *this = kIsEmpty ? part : against(top).plus(part);
+    if constexpr (kEnd < Batch::kCount) absorb<false, kEnd>(batch);
   }
 
   FO_DEVICE void merge(const LeadRest& other) {
     const Real top = fmax(max, other.max);
-    const LeadRest first = against(top), second = other.against(top);
-    *this = {top, first.lead + second.lead, first.rest + second.rest};
+    *this = against(top).plus(other.against(top));
   }
 
   template <int kSlices, class Team>
